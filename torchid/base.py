@@ -1,0 +1,24 @@
+"""What every estimator shares of scikit-learn's contract."""
+
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import validate_data
+from torch import Tensor
+
+from torchid.inputs import ArrayLike
+
+
+class Estimator(BaseEstimator):
+    """A scikit-learn estimator that takes tensors without turning them into arrays."""
+
+    n_features_in_: int
+
+    def _check_features(self, X: ArrayLike, points: Tensor, *, reset: bool) -> None:
+        """Record the features of ``X`` in ``fit`` (``reset``), or check them against the fitted ones."""
+        one_row = points[(0,) * (points.ndim - 2)][:1]
+        validate_data(self, X if hasattr(X, "columns") else one_row, reset=reset, skip_check_array=True)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,71 @@
+"""Sums and gathers over the ranks of a process group. With ``group=None`` each is the identity.
+
+The user's script creates the group; nothing here starts or ends one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group: TypeAlias = Any
+"""A ``torch.distributed.ProcessGroup``, or ``None`` for a single process."""
+
+
+def rank(group: Group) -> int:
+    """This process's position in the group."""
+    return 0 if group is None else dist.get_rank(group)
+
+
+def world_size(group: Group) -> int:
+    """The number of processes in the group."""
+    return 1 if group is None else dist.get_world_size(group)
+
+
+def total(values: Tensor, group: Group) -> Tensor:
+    """The sum over ranks, the same on each."""
+    if group is None:
+        return values
+    summed = values.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(summed, group=group)
+    return summed
+
+
+def gather_objects(value: Any, group: Group) -> list[Any]:
+    """Every rank's small Python value, in rank order."""
+    if group is None:
+        return [value]
+    values = [None] * world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def gather_rows(rows: Tensor, group: Group) -> Tensor:
+    """Every rank's rows, joined in rank order. Ranks may hold different numbers, or none."""
+    if group is None:
+        return rows
+    sizes = gather_objects(len(rows), group)
+    padded = rows.new_zeros(max(sizes), *rows.shape[1:])
+    padded[: len(rows)] = rows.detach()
+    parts = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(parts, padded, group=group)
+    return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+
+@contextmanager
+def together(group: Group) -> Iterator[None]:
+    """Raise on every rank if the block raises on one, so that none is left waiting.
+
+    The block must not communicate.
+    """
+    try:
+        yield
+    except Exception as error:
+        gather_objects(f"{type(error).__name__}: {error}", group)
+        raise
+    for other, message in enumerate(gather_objects(None, group)):
+        if message is not None:
+            raise ValueError(f"Rank {other} failed with {message}")
