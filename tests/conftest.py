@@ -1,6 +1,10 @@
 import os
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
+import cloudpickle
 import hypothesis
 import pytest
 import torch
@@ -33,3 +37,30 @@ def data_dir():
     if "TORCHID_DATA" not in os.environ:
         pytest.skip("TORCHID_DATA is not set")
     return Path(os.environ["TORCHID_DATA"])
+
+
+@pytest.fixture
+def run_ranks(tmp_path):
+    """``run_ranks(function, world_size, *args)`` calls ``function(rank, group, *args)`` in real gloo
+    processes and returns their results. Starting them takes seconds, so check many things in one call."""
+
+    def run(function, world_size, *args):
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        (tmp_path / "job").write_bytes(cloudpickle.dumps((function, args)))
+        (tmp_path / "rendezvous").unlink(missing_ok=True)
+        script = Path(__file__).with_name("rank_main.py")
+        root = os.pathsep.join([str(script.parents[1]), os.environ.get("PYTHONPATH", "")])
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": root}
+        ranks = [
+            subprocess.Popen([sys.executable, script, tmp_path, str(rank), str(world_size)], env=env)
+            for rank in range(world_size)
+        ]
+        try:
+            assert [process.wait(timeout=300) for process in ranks] == [0] * world_size
+        finally:
+            for process in ranks:
+                process.kill()
+                process.wait()
+        return [pickle.loads((tmp_path / f"result{rank}").read_bytes()) for rank in range(world_size)]
+
+    return run

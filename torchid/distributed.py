@@ -69,3 +69,21 @@ def together(group: Group) -> Iterator[None]:
     for other, message in enumerate(gather_objects(None, group)):
         if message is not None:
             raise ValueError(f"Rank {other} failed with {message}")
+
+
+def ring(rows: Tensor, group: Group) -> Iterator[tuple[int, Tensor]]:
+    """Each rank's rows in turn, with their owner, passed round so that a rank holds two shards at most."""
+    me, sizes = rank(group), gather_objects(len(rows), group)
+    yield me, rows
+    for step in range(1, len(sizes)):
+        owner = (me - step) % len(sizes)
+        arriving = rows.new_empty(sizes[owner], *rows.shape[1:])
+        moves = [
+            dist.P2POp(move, shard, group=group, group_peer=(me + side) % len(sizes))
+            for move, shard, side in ((dist.isend, rows.contiguous(), 1), (dist.irecv, arriving, -1))
+            if shard.numel()
+        ]
+        for request in dist.batch_isend_irecv(moves) if moves else ():
+            request.wait()
+        rows = arriving
+        yield owner, rows

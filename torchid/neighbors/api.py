@@ -1,0 +1,216 @@
+"""`knn`, the public search, and the `Neighbors` that it returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, together, total
+from torchid.inputs import (
+    ArrayLike,
+    Device,
+    Output,
+    as_tensor,
+    check_choice,
+    check_count,
+    check_points,
+    float_type,
+    resolve_device,
+)
+from torchid.neighbors.approximate import approximate
+from torchid.neighbors.backends import BACKENDS
+from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.space import Space
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbors:
+    """The result of `knn`. Every estimator that takes ``X`` for its distances takes this in its place.
+
+    Attributes:
+        distances: ``(..., queries, k)``, ascending; inf in the rows of masked points.
+        indices: ``(..., queries, k)`` rows of ``points``, ties in index order; -1 for masked points.
+        points: the data that were searched, so that a consumer can search further.
+        space: the metric and period.
+        mask: ``(..., points)``, or None.
+        queries: the separate query points, or None if they were the points themselves.
+        recall: 1 for an exact search; else the share of true neighbours found for a sample of the queries.
+    """
+
+    distances: Any
+    indices: Any
+    points: Any
+    space: Space
+    mask: Any = None
+    queries: Any = None
+    recall: float = 1.0
+
+    @property
+    def metric(self) -> str:
+        """The metric's name."""
+        return self.space.metric
+
+
+def knn(
+    X: ArrayLike,
+    k: int,
+    metric: str = "euclidean",
+    backend: str = "auto",
+    *,
+    queries: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    exact: bool = True,
+    device: Device = None,
+    process_group: Group = None,
+) -> Neighbors:
+    """The ``k`` nearest neighbours of every point, itself excluded. Duplicate rows are not merged.
+
+    Distances equal those of float64 brute force, rounded to the data's precision, whatever the back end.
+    They carry a gradient if ``X`` or ``queries`` does.
+
+    Args:
+        X: ``(..., points, features)``, or ``(..., points, points)`` distances if precomputed.
+        k: the number of neighbours.
+        metric: "euclidean", "cosine" (1 - cos), "manhattan", "hamming" (the share of features that differ)
+            or "precomputed".
+        backend: "auto", "faiss", "kdtree" or "torch". It changes the time alone.
+        queries: ``(..., queries, features)`` to search for instead; if precomputed, their distances to X.
+        period: the side of a periodic box, or one side per feature with inf for an open axis.
+        mask: ``(..., points)``, False on rows to ignore, such as the padding of a batch.
+        exact: False searches an approximate FAISS index and measures its recall.
+        device: where to compute; by default, where ``X`` is.
+        process_group: ``X`` and ``queries`` are this rank's rows. Indices count through the ranks in order.
+    """
+    k = check_count(k, "k")
+    check_choice(backend, "backend", BACKENDS)
+    points, cloud = open_cloud(X, metric, period, mask, device, backend, process_group)
+    with together(process_group):
+        asking = None if queries is None else _check_queries(queries, points, cloud)
+    count = int(count_points(cloud).min())
+    if count < k + (asking is None):
+        raise ValueError(
+            f"k={k} neighbours need at least {k + (asking is None)} points; got n_samples={count}."
+        )
+    if asking is not None and float_type(asking.dtype) != cloud.dtype:
+        if cloud.dtype == torch.float32:
+            cloud = Cloud(
+                cloud.points.double(), cloud.space, cloud.mask, cloud.device, backend, process_group
+            )
+        asking = asking.double()
+
+    recall = 1.0
+    if not exact:
+        lengths, indices, recall = approximate(cloud, asking, k)
+    else:
+        lengths, indices = cloud.neighbors(k) if asking is None else cloud.nearest(asking, k)
+    if torch.is_grad_enabled() and (points.requires_grad or (asking is not None and asking.requires_grad)):
+        lengths = _with_gradient(cloud, points, asking, indices)
+    distances = cloud.space.to_distances(lengths)
+    ignored = None if cloud.mask is None or asking is not None else ~cloud.mask[..., None]
+    check_finite(distances, ignored, process_group)
+    if ignored is not None:
+        distances, indices = distances.masked_fill(ignored, math.inf), indices.masked_fill(ignored, -1)
+
+    output, shape = Output.like(X), (*points.shape[:-2], indices.shape[1], k)
+    return Neighbors(
+        output(distances.reshape(shape)),
+        output(indices.reshape(shape)),
+        output(points),
+        cloud.space,
+        None if cloud.mask is None else output(cloud.mask.reshape(points.shape[:-1])),
+        queries,
+        recall,
+    )
+
+
+def open_cloud(
+    X: ArrayLike,
+    metric: str,
+    period: ArrayLike | None,
+    mask: ArrayLike | None,
+    device: Device,
+    backend: str,
+    group: Group,
+) -> tuple[Tensor, Cloud]:
+    """Validate a user's data and settings. Returns the data as a tensor, and as a `Cloud`."""
+    present = None
+    with together(group):
+        points = as_tensor(X)
+        if mask is not None:
+            present = as_tensor(mask, "mask").to(points.device) != 0
+            if present.shape != points.shape[:-1]:
+                raise ValueError(
+                    f"mask must have shape {tuple(points.shape[:-1])}; got {tuple(present.shape)}."
+                )
+            # Padding may hold anything, NaN included.
+            points = points.masked_fill(~present[..., None], 0)
+            if metric == "precomputed" and points.shape[-1] == points.shape[-2]:
+                points = points.masked_fill(~present[..., None, :], 0)
+    points = check_points(points, batched=True, group=group)
+    flat = points.reshape(math.prod(points.shape[:-2]), *points.shape[-2:])
+    if present is not None:
+        present = present.reshape(flat.shape[:2])
+    with together(group):
+        space = Space.checked(metric, period, points.shape[-1])
+        _check_domain(flat, present, space, "X")
+        if metric == "precomputed" and (group is not None or flat.shape[1] != flat.shape[2]):
+            raise ValueError(
+                f"metric='precomputed' needs a square matrix in one process; got shape {tuple(points.shape)}."
+            )
+        if metric == "precomputed" and bool((flat.diagonal(dim1=1, dim2=2) > 1e-3 * flat.amax(-1)).any()):
+            raise ValueError(
+                "A precomputed matrix must hold distances, with 0 on its diagonal, not similarities."
+            )
+        where = resolve_device(device, points)
+    return points, Cloud(flat, space, present, where, backend, group)
+
+
+def count_points(cloud: Cloud) -> Tensor:
+    """``(batch,)`` unmasked points of each cloud, on all ranks."""
+    if cloud.mask is None:
+        return torch.full(cloud.points.shape[:1], cloud.size, device=cloud.device)
+    return total(cloud.mask.sum(1), cloud.group)
+
+
+def check_finite(distances: Tensor, ignored: Tensor | None, group: Group) -> None:
+    """Refuse distances that overflowed their dtype."""
+    overflow = distances[..., -1:].isinf()
+    if bool(total((overflow if ignored is None else overflow & ~ignored).sum(), group)):
+        raise ValueError(f"The distances between these points overflow {distances.dtype}; rescale the data.")
+
+
+def _check_domain(points: Tensor, mask: Tensor | None, space: Space, name: str) -> None:
+    if space.metric == "precomputed" and bool((points.amin() < 0).any()):
+        raise ValueError(
+            f"Negative values in data: {name} must hold distances, but has {float(points.amin()):g}."
+        )
+    if space.metric == "cosine":
+        empty = ~points.any(-1).bool() if mask is None else ~points.any(-1).bool() & mask
+        if bool(empty.any()):
+            raise ValueError(
+                f"Row {int(empty.nonzero()[0, 1])} of {name} is all zeros, so it has no cosine distance."
+            )
+
+
+def _check_queries(queries: ArrayLike, points: Tensor, cloud: Cloud) -> Tensor:
+    asking = as_tensor(queries, "queries")
+    if cloud.group is None or len(asking):
+        check_points(asking, batched=True, name="queries")
+    if asking.shape[:-2] != points.shape[:-2] or asking.shape[-1] != points.shape[-1]:
+        raise ValueError(
+            f"queries must have the batch and features of X, {tuple(points.shape)}; got {tuple(asking.shape)}."
+        )
+    asking = asking.reshape(len(cloud.points), *asking.shape[-2:])
+    _check_domain(asking, None, cloud.space, "queries")
+    return asking
+
+
+def _with_gradient(cloud: Cloud, points: Tensor, queries: Tensor | None, indices: Tensor) -> Tensor:
+    if cloud.group is not None:
+        raise ValueError("Distances across a process group carry no gradient; detach the data first.")
+    targets = cloud.space.prepare(points.reshape(cloud.points.shape).to(cloud.dtype), cloud.device)
+    starts = targets if queries is None else cloud.space.prepare(queries, cloud.device)
+    return cloud.space.lengths(starts, targets, indices).to(cloud.dtype)

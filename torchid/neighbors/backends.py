@@ -1,0 +1,107 @@
+"""Which back ends propose for a given job, from the fastest to the most exact."""
+
+import functools
+import importlib
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchid.neighbors.proposal import Direct, Proposer, Tree
+from torchid.neighbors.space import Space
+from torchid.neighbors.tiles import Scan, Tiles, faiss_scan, torch_scan
+
+BACKENDS = ("auto", "faiss", "kdtree", "torch")
+
+Rung = Callable[[Tensor, Tensor | None], Proposer]
+"""Binds a back end to points and their mask."""
+
+# Below this many multiply-adds, float32 is done before a cheaper precision has been set up.
+_SMALL_JOB = 2e8
+
+
+def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -> list[Rung]:
+    """The back ends to try in turn on the rows that the earlier ones could not certify."""
+    n_clouds, n_points, n_features = points.shape
+    one_on_cpu = n_clouds == 1 and points.device.type == "cpu"
+    direct = functools.partial(Direct, space=space)
+    has_tree = space.metric not in ("hamming", "precomputed")
+    if backend in ("faiss", "kdtree") and not one_on_cpu:
+        raise ValueError(f"backend={backend!r} takes one cloud on the CPU; use 'auto' or 'torch'.")
+    if backend == "kdtree" and not has_tree:
+        raise ValueError(f"backend='kdtree' does not support metric={space.metric!r}.")
+    if backend == "kdtree" or (
+        backend == "auto" and one_on_cpu and has_tree and _tree_is_faster(points, n_queries, k, space)
+    ):
+        return [functools.partial(Tree, space=space)]
+
+    if space.metric == "hamming" and bool(((points == 0) | (points == 1)).all()):
+        # Between bit vectors, the squared Euclidean distance counts the differences; any other value in a
+        # query differs from both bits, so calling it 1 can only lower the count.
+        tiles = functools.partial(Tiles, embed=_bits, floor=lambda lengths: lengths.square() / n_features)
+    elif space.order == 2 and space.metric != "precomputed":
+        tiles = functools.partial(Tiles, embed=space.unroll)
+    else:
+        return [direct]
+    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
+    screens = _screens(points.device, backend, large, n_clouds == 1)
+    if space.period is not None:
+        # Unrolling the box is itself only as exact as float64, which that screen's bound would not cover.
+        screens = [screen for screen in screens if screen[0] != torch.float64]
+    return [*(functools.partial(tiles, dtype=dtype, scan=scan) for dtype, scan in screens), direct]
+
+
+def _bits(points: Tensor) -> Tensor:
+    return (points != 0).float()
+
+
+def _tree_is_faster(points: Tensor, n_queries: int, k: int, space: Space) -> bool:
+    _, n_points, n_features = points.shape
+    if space.order == 1 or space.period is not None:
+        return n_features <= 10
+    return n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5)
+
+
+def _screens(
+    device: torch.device, backend: str, large: bool, one_cloud: bool
+) -> list[tuple[torch.dtype, Scan]]:
+    exact: list[tuple[torch.dtype, Scan]] = [(torch.float64, torch_scan)]
+    if device.type != "cpu":
+        # Neither dtype is touched by the user's TF32 setting.
+        return [(torch.float16, torch_scan), *exact]
+    if backend == "faiss":
+        return [(torch.float32, faiss_scan), *exact]
+    if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
+        exact.insert(0, (torch.float32, torch_scan))
+    if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
+        return [(torch.bfloat16, torch_scan), *exact]
+    if large and one_cloud and backend == "auto" and _faiss_keeps_up():
+        return [(torch.float32, faiss_scan), exact[-1]]
+    return exact
+
+
+@functools.cache
+def _faiss_keeps_up() -> bool:
+    # On macOS the wheels of FAISS and torch load two OpenMP runtimes, which crashes the process.
+    if sys.platform == "darwin":
+        return False
+    try:
+        importlib.import_module("faiss")
+    except ImportError:
+        return False
+    return _seconds(torch.float32, faiss_scan) < 1.2 * _seconds(torch.float32, torch_scan)
+
+
+@functools.cache
+def _seconds(dtype: torch.dtype, scan: Scan) -> float:
+    """The time of one tile on this CPU. Flags don't tell it: they depend on the libraries' kernels too."""
+    generator = torch.Generator().manual_seed(0)
+    table = torch.rand(1, 1024, 256, generator=generator, device="cpu").to(dtype)
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        scan(table[:, :512], table, 1)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,157 @@
+"""A whole data set as the search sees it: on the device, streamed in shards, or spread over ranks."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, gather_objects, rank, ring
+from torchid.inputs import float_type
+from torchid.memory import budget, require
+from torchid.neighbors.index import Index, keep_nearest
+from torchid.neighbors.space import EUCLIDEAN, Space, take_rows
+
+# Beyond 2 to this power, squares leave float64.
+_SAFE_EXPONENT = 300
+
+
+class Cloud:
+    """``(batch, points, features)`` of any dtype, wherever they lie, to be searched on ``device``.
+
+    Under a process group the points are this rank's shard, indices count through the shards in rank order,
+    and every rank must make the same calls.
+
+    Attributes:
+        offset: the index of this rank's first point.
+        size: the number of points on all ranks.
+    """
+
+    def __init__(
+        self,
+        points: Tensor,
+        space: Space = EUCLIDEAN,
+        mask: Tensor | None = None,
+        device: torch.device | None = None,
+        backend: str = "auto",
+        group: Group = None,
+    ) -> None:
+        self.points, self.space, self.backend, self.group = points.detach(), space, backend, group
+        self.device = device or points.device
+        self.mask = None if mask is None else mask.to(self.device)
+        self.dtype = float_type(points.dtype)
+        sizes = gather_objects(points.shape[1], group)
+        self._offsets = [sum(sizes[:other]) for other in range(len(sizes))]
+        self.offset, self.size = self._offsets[rank(group)], sum(sizes)
+        self._unit = self._safe_unit()
+        self._inner = space
+        if space.period is not None:
+            self._inner = Space(space.metric, tuple(side / self._unit for side in space.period))
+        self._index: Index | None = None
+
+    def _safe_unit(self) -> float:
+        """A power of two to divide the points by, for float64 data of extreme magnitude."""
+        if self.points.dtype != torch.float64 or self.space.metric not in ("euclidean", "manhattan"):
+            return 1.0
+        largest = max(abs(float(end)) for end in self.points.aminmax()) if self.points.numel() else 0.0
+        exponent = math.frexp(max(gather_objects(largest, self.group)))[1] - 1
+        return 2.0**exponent if abs(exponent) > _SAFE_EXPONENT else 1.0
+
+    def restricted(self, mask: Tensor) -> "Cloud":
+        """The same points, of which only those in ``mask`` can be found."""
+        return Cloud(self.points, self.space, mask, self.device, self.backend, self.group)
+
+    def neighbors(self, k: int, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """``(batch, rows, k)`` lengths and indices of the others nearest to each of ``(batch, rows)``."""
+        wanted = self.mask
+        if rows is None:
+            queries, rows = self.points, torch.arange(self.points.shape[1], device=self.device)[None]
+        else:
+            queries = take_rows(self.points, rows)
+            wanted = None if wanted is None else wanted.gather(1, rows)
+        lengths, indices = self.nearest(queries, k + 1, wanted)
+        # With copies of lower index, a point is not its own first hit, and may not be a hit at all.
+        past_self = (indices[..., :-1] == rows[..., None] + self.offset).cumsum(-1) > 0
+        return (
+            lengths[..., 1:].where(past_self, lengths[..., :-1]),
+            indices[..., 1:].where(past_self, indices[..., :-1]),
+        )
+
+    def nearest(self, queries: Tensor, k: int, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """``(batch, queries, k)`` lengths and indices of the points nearest to each query."""
+        shape = (*queries.shape[:2], k)
+        require(32 * math.prod(shape), f"{k:,} neighbours of {shape[0] * shape[1]:,} points", self.device)
+        parts = self._parts(queries.shape[1])
+        if self.group is None and len(parts) == len(self._parts(self.points.shape[1])) == 1:
+            if self._index is None:
+                self._index = Index(self._prepare(self.points), self.mask, self._inner, self.backend)
+            asking = self._index.points if queries is self.points else self._prepare(queries)
+            lengths, indices = self._index.nearest(asking, k, wanted)
+            return (lengths if self._unit == 1 else lengths * self._unit).to(self.dtype), indices
+
+        lengths = torch.full(shape, math.inf, dtype=torch.float64, device=self.device)
+        indices = torch.zeros(shape, dtype=torch.int64, device=self.device)
+        for start, index in self._shards():
+            for part in parts:
+                asked = None if wanted is None else wanted[:, part]
+                found, named = index.nearest(self._prepare(queries[:, part]), k, asked)
+                lengths[:, part], indices[:, part] = keep_nearest(
+                    torch.cat([lengths[:, part], found], -1),
+                    torch.cat([indices[:, part], named + start], -1),
+                    k,
+                )
+        return (lengths * self._unit).to(self.dtype), indices
+
+    def _prepare(self, points: Tensor) -> Tensor:
+        points = self.space.prepare(points.detach(), self.device)
+        return points if self._unit == 1 else points / self._unit
+
+    def _parts(self, n_rows: int) -> list[slice]:
+        """Shards small enough that one of points, one of queries and their rounded copies fit the budget."""
+        n_clouds, _, n_features = self.points.shape
+        row_bytes = n_clouds * (n_features + 8) * 24
+        step = max(1, n_rows if self.space.metric == "precomputed" else budget(self.device) // row_bytes)
+        return [slice(start, start + step) for start in range(0, n_rows, step)]
+
+    def _shards(self) -> Iterator[tuple[int, Index]]:
+        """An index of each part of each rank's points in turn, with the number of its first point."""
+        mask = self.mask
+        if mask is None:
+            mask = torch.ones(self.points.shape[:2], dtype=torch.bool, device=self.device)
+        # Ranks exchange their shards on the device that their group communicates on.
+        own = self.points[0].to(self.device, self.dtype) if self.group is not None else self.points
+        for (owner, points), (_, present) in zip(
+            ring(own, self.group), ring(mask[0], self.group), strict=True
+        ):
+            if self.group is not None:
+                points, mask = points[None], present[None]
+            for part in self._parts(points.shape[1]):
+                index = Index(self._prepare(points[:, part]), mask[:, part], self._inner, self.backend)
+                yield self._offsets[owner] + part.start, index
+
+
+def search(
+    points: Tensor,
+    k: int,
+    space: Space = EUCLIDEAN,
+    *,
+    queries: Tensor | None = None,
+    rows: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Exact ``(..., queries, k)`` lengths and indices among validated ``(..., points, features)``.
+
+    Without ``queries``, the queries are the points, or those that ``rows`` names, and none finds itself.
+    Points outside ``mask`` are not found, and their own results mean nothing. The length is inf where the
+    points run out. There is no gradient.
+    """
+    batch, (n_points, n_features) = points.shape[:-2], points.shape[-2:]
+    flat = points.reshape(-1, n_points, n_features)
+    cloud = Cloud(flat, space, None if mask is None else mask.reshape(-1, n_points))
+    if queries is not None:
+        lengths, indices = cloud.nearest(queries.reshape(len(flat), -1, n_features).to(cloud.dtype), k)
+    else:
+        lengths, indices = cloud.neighbors(
+            k, None if rows is None else rows.expand(*batch, -1).reshape(len(flat), -1)
+        )
+    return lengths.reshape(*batch, -1, k), indices.reshape(*batch, -1, k)

@@ -1,0 +1,130 @@
+"""Telling copies of a row from its true neighbours, by a gap in their distances that chance can't explain.
+
+A tolerance taken from the dtype fails both ways: near-copies that were widened or saved as text escape it,
+and it swallows the real neighbours of a tight cluster far from the origin.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import gather_rows, total
+from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.space import flagged_rows
+
+# A few copies must be this many times nearer than the next point, and than points usually are...
+_GAP = 20.0
+_FEW = 8
+# ... and a larger group, which could as well be a real cluster, this many times.
+_CLUSTER_GAP = 1e4
+_MAX_GROUP = 1024
+_BEYOND = 32
+"""Ratios beyond a gap that give the local dimension, against which the gap is judged."""
+_FALSE_DISCOVERY_RATE = 1e-3
+_PROBES = 8
+
+
+def find_originals(cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor, valid: Tensor) -> Tensor:
+    """For each of the ``(batch, rows)``, the lowest index among itself and its copies.
+
+    ``lengths`` and ``indices`` are those rows' neighbours, at least two each; ``valid`` marks the rows to
+    judge. Exact copies are reported alone, since they hide the gaps around them: call again without them.
+    """
+    own = rows + cloud.offset
+    exact = valid & (lengths[..., 0] == 0)
+    gapped = valid & (lengths[..., 1:] > _GAP * lengths[..., :-1]).logical_and_(
+        lengths[..., 1:].isfinite()
+    ).any(-1)
+    # Where a group has more members than there are neighbours here, all of them lie before its gap.
+    farthest = lengths[..., -1].masked_fill(~valid, math.inf)
+    crowded = farthest < _extent(cloud) / (2 * _GAP)
+    any_exact, any_gapped, any_crowded = total(
+        torch.stack([exact, gapped, crowded]).sum((1, 2)), cloud.group
+    ).tolist()
+    if any_exact:
+        return torch.minimum(own, indices[..., 0]).where(exact, own)
+
+    size = _FEW
+    if any_crowded:
+        tightest = farthest.topk(min(_PROBES, rows.shape[1]), largest=False).indices
+        size, radius = _hidden_groups(cloud, rows.gather(1, tightest), valid.gather(1, tightest), farthest)
+        gapped |= valid & (lengths[..., 0] <= 10 * radius)
+        any_gapped = int(total(gapped.sum(), cloud.group))
+    if not any_gapped:
+        return own
+
+    suspects = flagged_rows(gapped)
+    wide, named = cloud.neighbors(min(size + _BEYOND + 1, cloud.size - 1), rows.gather(1, suspects))
+    n_copies, radius, beyond, log_p = _largest_gap(wide.double(), size)
+    judged = gapped.gather(1, suspects) & (n_copies > 0)
+    spacing = lengths[..., 0].double().scatter(1, suspects, beyond.where(judged, wide[..., 0]))
+    n_rows = _sum(cloud, valid)
+    usual = (_sum(cloud, spacing.log().where(valid & spacing.isfinite(), 0.0)) / n_rows).exp()
+    n_distinct = n_rows - _sum(cloud, judged * n_copies / (n_copies + 1))
+    judged &= (radius * _needed_gap(n_copies) < usual) & (n_copies < n_distinct)
+    judged &= log_p <= _discovery_level(cloud, log_p.where(judged, 0.0), n_rows)
+    inside = judged[..., None] & (torch.arange(wide.shape[-1], device=own.device) < n_copies[..., None])
+    lowest = named.where(inside, cloud.size).amin(-1)
+    return own.scatter_reduce(1, suspects, lowest, "amin")
+
+
+def _sum(cloud: Cloud, values: Tensor) -> Tensor:
+    return total(values.sum(1, keepdim=True), cloud.group)
+
+
+def _needed_gap(n_copies: Tensor) -> Tensor:
+    return torch.where(n_copies <= _FEW, _GAP, _CLUSTER_GAP)
+
+
+def _extent(cloud: Cloud) -> Tensor:
+    """``(batch, 1)``: a rough diameter of each cloud, from a few of its rows."""
+    n_clouds, n_points, _ = cloud.points.shape
+    extent = torch.zeros(n_clouds, 1, dtype=torch.float64, device=cloud.device)
+    if n_points:
+        # An irregular draw: copies often follow their original, or recur at a fixed stride.
+        picks = torch.randint(n_points, (16,), generator=torch.Generator().manual_seed(0), device="cpu")
+        sample = cloud.space.prepare(cloud.points[:, picks], cloud.device)
+        spans = (
+            sample[:, 0] if cloud.space.metric == "precomputed" else cloud.space.norm(sample - sample[:, :1])
+        )
+        extent = spans.amax(1, keepdim=True).double()
+    return gather_rows(extent[None], cloud.group).amax(0)
+
+
+def _hidden_groups(cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor) -> tuple[int, Tensor]:
+    """Look far around the probes. Returns the most copies seen, and ``(batch, 1)`` their largest radius."""
+    wide = cloud.neighbors(min(_MAX_GROUP + _BEYOND + 1, cloud.size - 1), probes)[0].double()
+    n_copies, radius, _, _ = _largest_gap(wide, _MAX_GROUP)
+    seen = torch.stack([n_copies, radius.where(n_copies > 0, 0.0)], -1) * valid[..., None]
+    n_copies, radius = gather_rows(seen.transpose(0, 1), cloud.group).amax(0).T[..., None]
+    # A few large clusters are the data themselves, not copies of a few rows.
+    tight = _sum(cloud, farthest <= 10 * radius)
+    plausible = n_copies < _sum(cloud, farthest.isfinite()) - tight + tight / (n_copies + 1)
+    return max(_FEW, int((n_copies * plausible).max())), radius * plausible
+
+
+def _largest_gap(lengths: Tensor, max_copies: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Per row: the neighbours before its widest gap (0 if none is wide), the lengths on either side, log p.
+
+    The terms t_j = j log(r_(j+1) / r_j) are independent exponentials of rate d. Whatever d is, one exceeds x
+    times the sum of m others with probability (1 + x)^-m.
+    """
+    ranks = torch.arange(1, lengths.shape[-1], device=lengths.device)
+    gaps = lengths.log().diff().nan_to_num(0.0, 0.0, 0.0)
+    widest, place = (gaps * (gaps > _needed_gap(ranks).log()))[..., :max_copies].max(-1, keepdim=True)
+    following = (ranks > place + 1) & (ranks <= place + 1 + _BEYOND) & lengths[..., 1:].isfinite()
+    ratio = (place + 1) * widest / (ranks * gaps * following).sum(-1, keepdim=True)
+    log_p = (-following.sum(-1, keepdim=True) * ratio.log1p()).nan_to_num(0.0)
+    results = ((place + 1) * (widest > 0), lengths.gather(-1, place), lengths.gather(-1, place + 1), log_p)
+    n_copies, radius, beyond, log_p = (values[..., 0] for values in results)
+    return n_copies, radius, beyond, log_p
+
+
+def _discovery_level(cloud: Cloud, log_p: Tensor, n_rows: Tensor) -> Tensor:
+    """``(batch, 1)`` Benjamini-Hochberg threshold on log p: many gaps together convince where one doesn't."""
+    ordered = gather_rows(log_p.T, cloud.group).T.sort(1).values
+    levels = (
+        _FALSE_DISCOVERY_RATE * torch.arange(1, ordered.shape[1] + 1, device=log_p.device) / n_rows
+    ).log()
+    return levels.where(ordered <= levels, -math.inf).amax(1, keepdim=True)

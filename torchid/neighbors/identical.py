@@ -1,0 +1,45 @@
+"""Rows that are equal bit for bit, found without a search."""
+
+import torch
+from torch import Tensor
+
+from torchid.memory import chunks
+from torchid.neighbors.space import take_rows
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For ``(batch, points, features)``: each row's first copy, and how many copies precede it.
+
+    Masked rows equal no other. Rows are grouped by a hash and then compared, so a collision can hide a copy
+    but never invent one.
+    """
+    n_clouds, n_points, n_features = points.shape
+    device = points.device
+    parts = chunks(n_points, 32 * n_clouds * n_features, device)
+    generator = torch.Generator(device).manual_seed(0)
+    weights = torch.randint(2**62, (2 * n_features,), generator=generator, device=device)
+    hashes = torch.empty(n_clouds, n_points, dtype=torch.int64, device=device)
+    for rows in parts:
+        words = points[:, rows].reshape(-1).view(_WORDS[points.itemsize]).view(*hashes[:, rows].shape, -1)
+        hashes[:, rows] = (words * weights[: words.shape[-1]]).sum(-1)
+    position = torch.arange(n_points, device=device).expand(n_clouds, -1)
+    if mask is not None:
+        hashes = hashes.where(mask.to(device), position)
+
+    hashes, order = hashes.sort(dim=1, stable=True)
+    repeats = torch.zeros_like(hashes, dtype=torch.bool)
+    repeats[:, 1:] = hashes[:, 1:] == hashes[:, :-1]
+    if bool(repeats.any()):
+        previous = order.roll(1, 1)
+        for rows in parts:
+            repeats[:, rows] &= (
+                take_rows(points, order[:, rows]) == take_rows(points, previous[:, rows])
+            ).all(-1)
+        if mask is not None:
+            present = mask.to(device).gather(1, order)
+            repeats &= present & present.roll(1, 1)
+    start = position.masked_fill(repeats, 0).cummax(1).values
+    first = torch.empty_like(order).scatter_(1, order, order.gather(1, start))
+    return first, torch.empty_like(order).scatter_(1, order, position - start)

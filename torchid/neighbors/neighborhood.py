@@ -1,0 +1,240 @@
+"""The estimators' one way in: neighbours among the distinct rows of the data."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, gather_objects, gather_rows, total
+from torchid.inputs import ArrayLike, Device, as_tensor, check_count, float_type
+from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
+from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.copies import find_originals
+from torchid.neighbors.identical import identical_rows
+from torchid.neighbors.space import Space, flagged_rows
+from torchid.sampling import make_generator
+
+# From this size on, hashing the rows costs nothing beside a search that their copies would slow down.
+_WORTH_HASHING = 2**15
+# Near-copies of rows that were not sampled go unseen; below this share they move no estimate measurably.
+_HARMLESS_SHARE = 0.005
+
+
+@dataclass(frozen=True, eq=False)
+class Neighborhood:
+    """Neighbours among distinct points. In a batch copies are masked, and in one cloud removed.
+
+    Attributes:
+        source: the input as a tensor.
+        distances: ``(..., m, k)`` positive float64 lengths (see `Space`); 1..k in rows that aren't valid.
+        indices: ``(..., m, k)`` rows of ``points``; under a process group, of all ranks' in order.
+        valid: ``(..., m)``, False on masked rows and copies.
+        rows: ``(m,)`` the rows of ``points`` that were queried, or None for all.
+        inverse: ``(..., input rows)`` each input row's place in ``points``, counted as ``indices`` are.
+        kept: the rows of ``source`` that make up ``points``, or None for all.
+        n_points: ``(...)`` distinct points, on all ranks.
+        n_duplicates: ``(...)`` rows that copy one of those.
+    """
+
+    source: Tensor
+    space: Space
+    distances: Tensor
+    indices: Tensor
+    valid: Tensor
+    rows: Tensor | None
+    inverse: Tensor
+    kept: Tensor | None
+    n_points: Tensor
+    n_duplicates: Tensor
+    group: Group = None
+
+    @property
+    def points(self) -> Tensor:
+        """``(..., n, features)`` distinct rows, as floats on the device. Each use may copy them."""
+        points = self.source.detach()
+        if self.kept is not None:
+            kept = self.kept.to(points.device)
+            points = points[kept][:, kept] if self.space.metric == "precomputed" else points[kept]
+        return points.to(self.distances.device, float_type(points.dtype))
+
+    def per_input(self, values: Tensor) -> Tensor:
+        """Spread ``(..., m)`` values over the input's rows, so that copies share their original's."""
+        if self.rows is not None:
+            raise ValueError("Per-point results need every point to be queried, not a sample of them.")
+        return gather_rows(values, self.group).gather(-1, self.inverse)
+
+
+def neighborhood(
+    X: ArrayLike | Neighbors,
+    k: int,
+    *,
+    metric: str = "euclidean",
+    period: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    device: Device = None,
+    min_k: int | None = None,
+    max_queries: int | None = None,
+    generator: torch.Generator | None = None,
+    process_group: Group = None,
+) -> Neighborhood:
+    """Validate ``X``, merge its exact and near copies, and find each distinct point's ``k`` neighbours.
+
+    A `Neighbors` brings its own metric, period and mask, and is searched further only if it has to be.
+    With ``min_k``, fewer neighbours are returned if the points run out, down to that number. With
+    ``max_queries``, only a random sample of one cloud's rows is queried, against all of them.
+    """
+    k = check_count(k, "k")
+    known = X if isinstance(X, Neighbors) else None
+    if known is not None:
+        if known.queries is not None:
+            raise ValueError(
+                "These Neighbors belong to separate query points; pass those of the data itself."
+            )
+        X, metric, period = known.points, known.metric, known.space.period
+        if mask is None:
+            mask = known.mask
+        else:
+            known = None
+    source, cloud = open_cloud(X, metric, period, mask, device, "auto", process_group)
+    n_clouds, n_rows, _ = cloud.points.shape
+    n_input = count_points(cloud)
+    _check_enough(n_input, n_input, min_k or k)
+    width = min(max(k, 2), max(cloud.size - 1, 2))
+    if known is not None and known.distances.shape[-1] < width:
+        known = None
+
+    everyone = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1)
+    original = everyone + cloud.offset
+    sampled = (
+        max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
+    )
+    if known is None and metric != "precomputed" and (sampled or cloud.size >= _WORTH_HASHING):
+        if n_rows:
+            original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset
+        cloud = _without_copies(cloud, original)
+    rows = everyone
+    if sampled and max_queries is not None:
+        rows = _sample(cloud, max_queries, generator)
+        cloud, original, lengths, indices, share = _merge(cloud, original, rows, width, known)
+        sampled = share < _HARMLESS_SHARE
+    if not sampled:
+        rows = everyone
+        cloud, original, lengths, indices, _ = _merge(cloud, original, None, width, known)
+
+    n_points = count_points(cloud)
+    k = min(k, _check_enough(n_points, n_input, min_k or k) - 1)
+    lengths, indices = lengths[..., :k], indices[..., :k]
+    valid = torch.ones_like(rows, dtype=torch.bool) if cloud.mask is None else cloud.mask.gather(1, rows)
+    check_finite(lengths, ~valid[..., None], process_group)
+    inverse, kept, lengths = original, None, lengths.double()
+    if cloud.mask is not None:
+        inverse = _roots(original, cloud)
+        if source.ndim == 2:
+            place = (gather_rows(cloud.mask[0], process_group).cumsum(0) - 1).clamp_min(0)
+            kept, inverse = cloud.mask[0].nonzero()[:, 0], place[inverse]
+            lengths, indices = lengths[valid][None], place[indices[valid]][None]
+            rows, valid = (cloud.mask[0].cumsum(0) - 1)[rows[valid]][None], valid[valid][None]
+        else:
+            lengths = lengths.where(valid[..., None], torch.arange(1, k + 1, device=cloud.device))
+
+    def shaped(values: Tensor) -> Tensor:
+        return values.reshape(source.shape[:-2] + values.shape[1:])
+
+    return Neighborhood(
+        source,
+        cloud.space,
+        shaped(lengths),
+        shaped(indices),
+        shaped(valid),
+        rows[0] if sampled else None,
+        shaped(inverse),
+        kept,
+        shaped(n_points),
+        shaped(n_input - n_points),
+        process_group,
+    )
+
+
+def _check_enough(n_points: Tensor, n_input: Tensor, k: int) -> int:
+    fewest = int(n_points.min())
+    if fewest <= k:
+        cloud = int(n_points.argmin())
+        name = f"cloud {cloud}" if len(n_points) > 1 else "X"
+        distinct = "" if n_points is n_input else f", of which {fewest} distinct"
+        raise ValueError(
+            f"{k} neighbours need at least {k + 1} distinct rows, but {name} has "
+            f"n_samples={int(n_input[cloud])}{distinct}."
+        )
+    return fewest
+
+
+def _sample(cloud: Cloud, n_queries: int, generator: torch.Generator | None) -> Tensor:
+    """``(1, rows)``: this rank's share of one draw from the unmasked rows of all ranks."""
+    rows = torch.arange(cloud.points.shape[1], device=cloud.device)
+    if cloud.mask is not None:
+        rows = rows[cloud.mask[0]]
+    generator = generator or make_generator(0, cloud.device)
+    share = math.ceil(n_queries * len(rows) / sum(gather_objects(len(rows), cloud.group)))
+    picks = torch.randperm(len(rows), generator=generator, device=generator.device)[:share]
+    return rows[picks.to(cloud.device)].sort().values[None]
+
+
+def _without_copies(cloud: Cloud, original: Tensor) -> Cloud:
+    distinct = original == torch.arange(original.shape[1], device=cloud.device) + cloud.offset
+    if not bool(total((~distinct).sum(), cloud.group)):
+        return cloud
+    return cloud.restricted(distinct if cloud.mask is None else distinct & cloud.mask)
+
+
+def _merge(
+    cloud: Cloud, original: Tensor, sample: Tensor | None, k: int, known: Neighbors | None
+) -> tuple[Cloud, Tensor, Tensor, Tensor, float]:
+    """Search the sample (None: all rows), mask the copies that shows, and repeat until there are none.
+
+    Returns the masked cloud, each row's original, the lengths and indices, and the share of rows masked.
+    """
+    n_clouds, n_rows, _ = cloud.points.shape
+    rows = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1) if sample is None else sample
+    if known is None:
+        lengths, indices = cloud.neighbors(k, sample)
+    else:
+        lengths, indices = (
+            as_tensor(values)
+            .detach()
+            .to(cloud.device)
+            .reshape(n_clouds, n_rows, values.shape[-1])[:, rows[0], :k]
+            for values in (known.distances, known.indices)
+        )
+        lengths, indices = cloud.space.to_lengths(lengths), indices.clamp_min(0)
+    n_masked = 0
+    while True:
+        valid = torch.ones_like(rows, dtype=torch.bool) if cloud.mask is None else cloud.mask.gather(1, rows)
+        if n_masked or (known is not None and cloud.mask is not None):
+            present = gather_rows(cloud.mask.T, cloud.group).T  # type: ignore[union-attr]
+            stale = flagged_rows(valid & ~present.gather(1, indices.flatten(1)).view_as(indices).all(-1))
+            if int(total(torch.tensor(stale.numel(), device=cloud.device), cloud.group)):
+                at = torch.arange(n_clouds, device=cloud.device)[:, None], stale
+                lengths[at], indices[at] = cloud.neighbors(k, rows.gather(1, stale))
+        found = find_originals(cloud, rows, lengths, indices, valid)
+        copies = found != rows + cloud.offset
+        n_copies = int(total(copies.sum(), cloud.group))
+        if not n_copies:
+            return (
+                cloud,
+                original,
+                lengths,
+                indices,
+                n_masked / max(1, sum(gather_objects(rows.numel(), cloud.group))),
+            )
+        n_masked += n_copies
+        original = original.scatter_reduce(1, rows, found, "amin")
+        cloud = _without_copies(cloud, original)
+
+
+def _roots(original: Tensor, cloud: Cloud) -> Tensor:
+    """Follow each row's original until it is a row that was kept."""
+    parents = gather_rows(original.T, cloud.group).T
+    while not torch.equal(ancestors := parents.gather(1, parents), parents):
+        parents = ancestors
+    return parents.gather(1, original)

@@ -1,0 +1,105 @@
+"""What every back end promises, and the two that need no matrix product."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchid.memory import chunk_rows
+from torchid.neighbors.screen import smallest
+from torchid.neighbors.space import Space
+
+
+class Proposal(NamedTuple):
+    """Candidates for some of the queries, best first.
+
+    Attributes:
+        rows: ``(rows,)`` the queries that this is about.
+        indices: ``(batch, rows, count)`` candidates. One past the last point, or masked, is padding.
+        floors: ``(batch, rows, count)``; no point but the first j candidates is nearer than ``floors[j]``.
+    """
+
+    rows: Tensor
+    indices: Tensor
+    floors: Tensor
+
+
+class Proposer(Protocol):
+    """A back end, bound to its points."""
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        """``count`` candidates for each query, with floors that aim to certify the first ``needed``."""
+
+
+class Direct:
+    """Measures every pair from its differences: slow, but for any metric and free of cancellation."""
+
+    def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
+        self._mask, self._space = mask, space
+        self._points = points.double() if space.order == 2 and space.metric != "precomputed" else points
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        """See `Proposer`."""
+        n_clouds, n_points, n_features = self._points.shape
+        pair_bytes = 8 if self._space.period is None else 32 * n_features
+        slack = 1 - (n_features + 4) * torch.finfo(self._points.dtype).eps
+        step = chunk_rows(n_clouds * n_points * pair_bytes, queries.device)
+        for rows in torch.arange(queries.shape[1], device=queries.device).split(step):
+            lengths = self._all_lengths(queries[:, rows].to(self._points.dtype))
+            if self._mask is not None:
+                lengths.masked_fill_(~self._mask[:, None], math.inf)
+            lengths, indices = smallest(torch.nn.functional.pad(lengths, (0, 1), value=math.inf), count)
+            yield Proposal(rows, indices, lengths * slack)
+
+    def _all_lengths(self, queries: Tensor) -> Tensor:
+        space = self._space
+        if space.metric == "precomputed":
+            return queries
+        if space.period is not None:
+            return space.norm(queries[:, :, None].double() - self._points[:, None])
+        lengths = torch.cdist(queries, self._points, space.order, "donot_use_mm_for_euclid_dist")
+        return lengths / queries.shape[-1] if space.metric == "hamming" else lengths
+
+
+class Tree:
+    """A k-d tree over one cloud with few features, on the CPU."""
+
+    def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
+        from scipy.spatial import cKDTree
+
+        self._points, self._space = points, space
+        n_points = points.shape[1]
+        kept = torch.arange(n_points) if mask is None else mask[0].nonzero()[:, 0]
+        self._index = torch.cat([kept, torch.tensor([n_points])])
+        self._box = None if space.period is None else np.nan_to_num(space.period, posinf=0.0)
+        self._tree = cKDTree(
+            self._boxed(points[0] if mask is None else points[0, kept]),
+            balanced_tree=False,
+            compact_nodes=False,
+            boxsize=self._box,
+        )
+        # Wrapping a negative coordinate into the box rounds it.
+        self._slack = 0.0 if self._box is None else 4 * np.finfo(float).eps * float(self._box.sum())
+        # Queries in the tree's own order share its cached nodes.
+        self._order = torch.from_numpy(self._tree.indices) if mask is None else torch.arange(n_points)
+
+    def _boxed(self, points: Tensor) -> np.ndarray:
+        values = points.numpy().astype(np.float64)
+        if self._box is not None:
+            # The second pass folds a value that the first rounded up to the period itself.
+            for _ in range(2):
+                np.remainder(values, self._box, out=values, where=self._box > 0)
+        return values
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        """See `Proposer`."""
+        order = self._order if queries is self._points else torch.arange(queries.shape[1])
+        for rows in order.split(chunk_rows(16 * count, queries.device)):
+            workers = torch.get_num_threads() if len(rows) * count > 4096 else 1
+            asking = self._boxed(queries[0].index_select(0, rows))
+            lengths, found = self._tree.query(asking, count, p=self._space.order, workers=workers)
+            floors = torch.from_numpy(lengths * (1 - 1e-14) - self._slack)
+            yield Proposal(rows, self._index[torch.from_numpy(found)][None], floors[None])

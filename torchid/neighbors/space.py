@@ -1,0 +1,122 @@
+"""Metrics: how far apart two points are, computed from their coordinate differences."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
+from torchid.memory import chunks
+
+METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
+
+
+@dataclass(frozen=True)
+class Space:
+    """A metric, with the side lengths of its periodic box if it has one (inf along an open axis).
+
+    Lengths are what the search ranks and the estimators divide. They equal the metric's distances, except
+    that cosine's are chords of the unit sphere: 1 - cos is half a squared length, and would halve every
+    dimension.
+    """
+
+    metric: str = "euclidean"
+    period: tuple[float, ...] | None = None
+
+    @classmethod
+    def checked(cls, metric: str, period: ArrayLike | None, n_features: int) -> "Space":
+        """The space of a user's settings."""
+        check_choice(metric, "metric", METRICS)
+        if period is None:
+            return cls(metric)
+        if metric not in ("euclidean", "manhattan"):
+            raise ValueError(f"A period needs the euclidean or manhattan metric, not {metric!r}.")
+        sides = as_tensor(period, "period").double().flatten()
+        if len(sides) not in (1, n_features) or not bool((sides > 0).all()):
+            raise ValueError(f"period must be one positive number or {n_features} of them; got {period!r}.")
+        return cls(metric, tuple(sides.expand(n_features).tolist()))
+
+    @property
+    def order(self) -> int:
+        """The p of the p-norm that measures a difference."""
+        return {"manhattan": 1, "hamming": 0}.get(self.metric, 2)
+
+    def prepare(self, points: Tensor, device: torch.device) -> Tensor:
+        """``(..., points, features)`` as `norm` needs them: floats on ``device``, of length 1 for cosine."""
+        points = points.to(device)
+        if self.metric != "cosine":
+            return points.to(float_type(points.dtype)).contiguous()
+        # In float32, rounding the unit vectors would swamp small angles.
+        tiny = torch.finfo(torch.float64).tiny
+        points = points.double()
+        points = points / points.detach().abs().amax(-1, keepdim=True).clamp_min(tiny)
+        return torch.nn.functional.normalize(points, dim=-1).contiguous()
+
+    def sides(self, like: Tensor) -> Tensor:
+        """The period as a float64 tensor beside ``like``."""
+        return torch.tensor(self.period, dtype=torch.float64, device=like.device)
+
+    def norm(self, differences: Tensor) -> Tensor:
+        """The float64 lengths of ``(..., features)`` differences, whose squares can't overflow there."""
+        if self.period is not None:
+            sides = self.sides(differences)
+            turns = (differences / sides).round()
+            differences = differences - turns * sides.nan_to_num(posinf=0.0)
+        lengths = torch.linalg.vector_norm(differences, self.order, dim=-1, dtype=torch.float64)
+        return lengths / differences.shape[-1] if self.metric == "hamming" else lengths
+
+    def lengths(self, queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
+        """``(batch, queries, k)`` lengths from each prepared query to the points that its indices name."""
+        if self.metric == "precomputed":
+            return queries.gather(-1, indices)
+        n_clouds, n_points, n_features = points.shape
+        if n_clouds > 1:
+            indices = indices + n_points * torch.arange(n_clouds, device=points.device)[:, None, None]
+        starts, targets, ends = queries.flatten(0, 1), points.flatten(0, 1), indices.flatten(0, 1)
+        if self.period is not None:
+            # Across the seam a small length is the difference of large ones.
+            starts = starts.double()
+        parts = []
+        for rows in chunks(len(starts), 12 * n_features * ends.shape[1], points.device):
+            near = targets.index_select(0, ends[rows].flatten()).view(-1, ends.shape[1], n_features)
+            parts.append(self.norm(near.to(starts.dtype).sub_(starts[rows, None])).to(points.dtype))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(indices.shape)
+
+    def to_distances(self, lengths: Tensor) -> Tensor:
+        """The metric's own distances."""
+        return lengths.square() / 2 if self.metric == "cosine" else lengths
+
+    def to_lengths(self, distances: Tensor) -> Tensor:
+        """The inverse of `to_distances`."""
+        return (2 * distances).sqrt() if self.metric == "cosine" else distances
+
+    def unroll(self, points: Tensor) -> Tensor:
+        """Open coordinates whose Euclidean distances never exceed the box's, and match them when small.
+
+        Each periodic axis becomes a circle, on which a chord is no longer than its arc.
+        """
+        if self.period is None:
+            return points
+        sides = self.sides(points)
+        closed = sides.isfinite()
+        radii = sides[closed] / (2 * math.pi)
+        angles = points[..., closed].double().remainder(sides[closed]) / radii
+        return torch.cat([radii * angles.cos(), radii * angles.sin(), points[..., ~closed]], -1)
+
+
+EUCLIDEAN = Space()
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """``values[b, rows[b]]`` for ``(batch, n, ...)`` values and ``(batch, m)`` rows."""
+    if len(values) == 1:
+        return values[0].index_select(0, rows[0].to(values.device))[None]
+    return values[torch.arange(len(values), device=values.device)[:, None], rows.to(values.device)]
+
+
+def flagged_rows(flags: Tensor) -> Tensor:
+    """``(batch, m)`` rows that include all flagged ones; a cloud with fewer is padded with its others."""
+    if len(flags) == 1:
+        return flags[0].nonzero().T
+    return flags.argsort(dim=1, descending=True, stable=True)[:, : int(flags.sum(1).max())]
