@@ -1,0 +1,1 @@
+"""Elastic maps and principal graphs: one energy, one solver and one projection."""

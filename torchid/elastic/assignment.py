@@ -1,0 +1,85 @@
+"""The E step: each point's owner, and the sums over each node's points.
+
+Points are held as wide rows ``[x, |x|^2, 1]``. Where values are missing they are ``[x, |x|^2, 1, observed]``,
+with 0 in the gaps of ``x``. One product with the nodes gives the squared distances, and one sum by owner gives
+all that the energy and the M step need. A mean of wide rows is a wide row that stands for the whole group.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+# float32 products resolve squared distances down to about 1e-6 of the squared coordinates.
+_FLOAT32_FLOOR = 1e-3
+_FLOAT32_WORK = 10**8
+# CUDA adds the rows of one owner one after another; longer runs than this are split.
+_RUN = 512
+
+
+def widen(points: Tensor, missing: bool = False) -> Tensor:
+    """``(points, features)`` as wide rows. NaN is a gap if ``missing``."""
+    values = points.nan_to_num(0.0) if missing else points
+    squared = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square()
+    parts = [values, squared, torch.ones_like(squared)]
+    return torch.cat([*parts, (~points.isnan()).to(points.dtype)] if missing else parts, -1)
+
+
+def dual(nodes: Tensor, width: int) -> Tensor:
+    """The ``(..., nodes, width)`` rows whose product with a wide row is minus the squared distance."""
+    squares = nodes * nodes
+    norms = squares.sum(-1, keepdim=True)
+    ones = torch.ones_like(norms)
+    tail = [norms] if width == nodes.shape[-1] + 2 else [torch.zeros_like(norms), squares]
+    return torch.cat([nodes * -2.0, ones, *tail], -1).neg_()
+
+
+def closeness(rows: Tensor, nodes: Tensor) -> Tensor:
+    """``(..., nodes, points)``: minus the squared distance from each node to each wide row."""
+    return dual(nodes, rows.shape[-1]) @ rows.mT
+
+
+def strongest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The maximum of ``(..., nodes, points)`` scores over the nodes, and the first node that has it."""
+    if scores.device.type != "cpu" or torch.compiler.is_compiling() or not scores.numel():
+        return tuple(scores.max(-2))
+    # Channels-last pooling is torch's only vectorised argmax on the CPU: several times faster than `max`.
+    *batch, n_nodes, n_points = scores.shape
+    image = scores.view(-1, n_nodes, 1, n_points).permute(0, 3, 1, 2)
+    values, index = torch.nn.functional.max_pool2d_with_indices(image, (n_nodes, 1))
+    return values.view(*batch, n_points), index.view(*batch, n_points)
+
+
+def screening_type(data: Tensor, device: torch.device, work: int, resolution: float) -> torch.dtype:
+    """float32 where it is faster and can tell squared distances of relative size ``resolution`` apart.
+
+    On CUDA float64 costs little more, and no TF32 setting reaches it.
+    """
+    exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    worthwhile = device.type == "cpu" and data.dtype.itemsize <= 4 and work > _FLOAT32_WORK
+    safe = exact and not torch.is_autocast_enabled("cpu") and resolution > _FLOAT32_FLOOR
+    return torch.float32 if worthwhile and safe else torch.float64
+
+
+def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    """Each point's closeness to its owner, and that owner; beyond ``radius`` it is the number of nodes."""
+    near, owner = strongest(scores)
+    if radius < math.inf:
+        return near.clamp(min=-(radius**2)), owner.masked_fill(near <= -(radius**2), scores.shape[-2])
+    return near, owner
+
+
+def sum_by_owner(rows: Tensor, owner: Tensor, n_owners: int) -> Tensor:
+    """``(owners, width)`` sums of ``(points, width)`` rows, in an order that repeats on every device."""
+    lanes = len(rows) // (_RUN * n_owners) + 1
+    sums = rows.new_zeros(lanes * n_owners, rows.shape[1])
+    if lanes == 1:
+        return sums.index_put_((owner,), rows, accumulate=True)
+    slots = owner + torch.arange(len(rows), device=rows.device) % lanes * n_owners
+    return sums.index_put_((slots,), rows, accumulate=True).view(lanes, n_owners, -1).sum(0)
+
+
+def data_energy(sums: Tensor, nodes: Tensor, radius: float) -> Tensor:
+    """The energy's first term from ``(nodes + 1, width)`` weighted sums; the last row is the trimmed points."""
+    owned = -(sums[:-1] * dual(nodes, sums.shape[-1])).sum()
+    return owned.clamp(min=0) + sums[-1, nodes.shape[-1] + 1] * (radius**2 if radius < math.inf else 0.0)

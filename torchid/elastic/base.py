@@ -1,0 +1,212 @@
+"""What elastic maps and principal graphs share as estimators."""
+
+import math
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchid.base import Estimator
+from torchid.distributed import Group, together
+from torchid.elastic.assignment import data_energy
+from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.fitting import Fit
+from torchid.elastic.projection import Locator, interpolate
+from torchid.elastic.summary import automatic_radius
+from torchid.inputs import (
+    ArrayLike,
+    Device,
+    Output,
+    as_tensor,
+    check_count,
+    check_number,
+    check_points,
+    float_type,
+    resolve_device,
+)
+from torchid.memory import chunks
+
+
+class ElasticEstimator(Estimator):
+    """Nodes that minimise the elastic energy, and the mesh through them onto which points project.
+
+    Attributes:
+        nodes_: ``(nodes, features)`` float64 positions in the data's space.
+        edges_: ``(edges, 2)`` node indices.
+        energy_: The energy, in the data's squared units; ``mse_`` is its first term.
+        energy_path_: The energy before and after each step of the last fit on all the rows.
+        masses_: ``(nodes,)`` share of the weight that each node owns; ``trimmed_share_`` is the rest.
+        trimming_radius_: The radius used, or ``None``.
+        converged_, n_iter_: Whether that last fit met ``tol``, and its number of steps.
+    """
+
+    trimming_radius: float | str | None
+    tol: float
+    max_iter: int
+    device: Device
+    edges_: Any
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        process_group: Group = None,
+    ) -> Self:
+        """Fit ``(points, features)`` data, in which NaN marks a missing value. ``y`` is ignored.
+
+        A weight of 2 acts as a repeated row. With a ``process_group`` each rank passes its own rows, and all
+        get the fit of their union.
+        """
+        check_number(self.tol, "tol", allow_low=True)
+        check_count(self.max_iter, "max_iter")
+        if self.trimming_radius not in (None, "auto"):
+            check_number(self.trimming_radius, 'trimming_radius, unless None or "auto",')
+        cloud = self._cloud(X, sample_weight, process_group, reset=True)
+        with torch.no_grad():
+            self._fit(cloud, Output.like(X))
+        return self
+
+    def _fit(self, cloud: Cloud, output: Output) -> None:
+        raise NotImplementedError
+
+    def _starts_in_span(self) -> bool:
+        """Whether the nodes start, and so stay, in the span of the data."""
+        return True
+
+    def _mesh(self, nodes: Tensor) -> tuple[Tensor, list[np.ndarray]]:
+        """The vertices and faces to project on."""
+        return nodes, [as_tensor(self.edges_).cpu().numpy()]
+
+    def _points(self, X: ArrayLike) -> Tensor:
+        check_is_fitted(self, "nodes_")
+        points = check_points(X, allow_nan=True).detach()
+        self._check_features(X, points, reset=False)
+        return points
+
+    def _nodes(self, points: Tensor) -> Tensor:
+        """The fitted nodes, on the device that computes for ``points``."""
+        return as_tensor(self.nodes_).to(resolve_device(self.device, points), torch.float64)
+
+    def _cloud(self, X: ArrayLike, sample_weight: ArrayLike | None, group: Group, *, reset: bool) -> Cloud:
+        points = check_points(X, allow_nan=True, group=group)
+        with together(group):
+            self._check_features(X, points, reset=reset)
+            weights = _check_weights(sample_weight, len(points))
+            device = resolve_device(self.device, points)
+        return Cloud(points, weights, device, group, span=reset and self._starts_in_span())
+
+    def _radius(self, cloud: Cloud, cells: Rows) -> float:
+        """The trimming radius in the cloud's frame."""
+        if self.trimming_radius is None:
+            return math.inf
+        return (
+            automatic_radius(cells)
+            if self.trimming_radius == "auto"
+            else float(self.trimming_radius) / cloud.scale
+        )
+
+    def _keep(self, fit: Fit, cloud: Cloud, radius: float, output: Output) -> None:
+        """Store a fit in the data's units."""
+        masses, unit = fit.sums[:, cloud.n_features + 1], cloud.scale**2
+        if not masses[:-1].any():
+            raise ValueError(
+                f"No point has an owner: none lies within trimming_radius={radius * cloud.scale:.3g} of a node. "
+                f'The points lie {cloud.scale:.3g} from their mean; use a larger radius, or "auto".'
+            )
+        self.nodes_, self.masses_ = output(cloud.decode(fit.nodes)), output(masses[:-1])
+        self.energy_path_ = np.array(fit.energies) * unit
+        self.energy_, self.mse_ = (
+            fit.energies[-1] * unit,
+            float(data_energy(fit.sums, fit.nodes, radius)) * unit,
+        )
+        self.trimming_radius_ = radius * cloud.scale if radius < math.inf else None
+        self.trimmed_share_ = float(masses[-1])
+        self.converged_, self.n_iter_ = fit.converged, len(fit.energies) - 1
+        if not fit.converged:
+            message = (
+                f"The energy was still falling after max_iter={self.max_iter} steps; raise max_iter or tol."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+    def _locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mesh's vertices, and each point's corners, weights and squared distance on it."""
+        vertices, faces = self._mesh(self._nodes(points))
+        return vertices, *Locator(vertices, faces)(points)
+
+    def _project(self, points: Tensor) -> Tensor:
+        vertices, corners, weights, _ = self._locate(points)
+        result = torch.empty(points.shape, dtype=float_type(points.dtype), device=points.device)
+        for part in chunks(len(points), 24 * points.shape[1], vertices.device):
+            result[part] = interpolate(vertices, corners[part], weights[part])
+        return result
+
+    def project(self, X: ArrayLike) -> Any:
+        """The ``(points, features)`` nearest points of the fitted object, judged on the observed features."""
+        return Output.like(X)(self._project(self._points(X)))
+
+    def impute(self, X: ArrayLike) -> Any:
+        """A copy of ``X`` with each NaN replaced by the value at the point's projection."""
+        points = self._points(X)
+        return Output.like(X)(torch.where(points.isnan(), self._project(points), points))
+
+    def nearest_node(self, X: ArrayLike) -> Any:
+        """The ``(points,)`` index of each point's nearest node."""
+        points = self._points(X)
+        return Output.like(X)(Locator(self._nodes(points), [])(points)[0][:, 0])
+
+    def distance(self, X: ArrayLike) -> Any:
+        """The ``(points,)`` distances to the projections, over the observed features."""
+        return Output.like(X)(self._locate(self._points(X))[3].sqrt())
+
+    def score(self, X: ArrayLike, y: Any = None) -> float:
+        """Minus the mean squared `distance`, so that higher is better."""
+        return -float(self._locate(self._points(X))[3].mean())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _check_weights(sample_weight: ArrayLike | None, n_points: int) -> Tensor | None:
+    """Unlike `inputs.as_weights`, this lets one rank's shard have no weight."""
+    if sample_weight is None:
+        return None
+    weights = as_tensor(sample_weight, "sample_weight").detach().double()
+    if weights.shape != (n_points,):
+        raise ValueError(f"sample_weight must have shape ({n_points},); got {tuple(weights.shape)}.")
+    if not bool((weights.isfinite() & (weights >= 0)).all()):
+        raise ValueError("sample_weight must be finite and not negative.")
+    return weights
+
+
+def check_indices(values: ArrayLike, name: str, n_nodes: int, columns: int | None = None) -> np.ndarray:
+    """Validated node indices: a vector, or rows of ``columns`` different nodes."""
+    index = as_tensor(values, name).cpu().numpy()
+    shape = () if columns is None else (columns,)
+    if not index.size:
+        return np.zeros((0, *shape), dtype=np.int64)
+    if index.dtype.kind not in "iu" or not index.ndim or index.shape[1:] != shape:
+        raise ValueError(
+            f"{name} must be integers of shape {('n', *shape)}; got {index.dtype} {index.shape}."
+        )
+    if index.min() < 0 or index.max() >= n_nodes:
+        raise ValueError(f"{name} must name nodes 0 to {n_nodes - 1}; got {index.min()} to {index.max()}.")
+    if columns and (np.diff(np.sort(index, 1)) == 0).any():
+        raise ValueError(f"A row of {name} names the same node twice.")
+    return index.astype(np.int64)
+
+
+def check_nodes(nodes: ArrayLike, name: str, n_features: int) -> Tensor:
+    """Validated ``(nodes, features)`` positions that a user gave."""
+    positions = check_points(nodes, name=name).detach().double()
+    if positions.shape[1] != n_features:
+        raise ValueError(f"{name} has {positions.shape[1]} features, but X has {n_features}.")
+    return positions

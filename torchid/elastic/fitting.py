@@ -1,0 +1,132 @@
+"""Minimising the energy at fixed springs: by EM, or by gradient steps on mini-batches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import total
+from torchid.elastic.assignment import assign, closeness, data_energy, sum_by_owner
+from torchid.elastic.cloud import Rows
+from torchid.elastic.energy import Springs
+from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
+from torchid.progress import progress_bar
+from torchid.replay import Replay
+
+# Given the owners the energy is quadratic, so any stride below 2 lowers it. Long strides speed up the slow
+# drift of nodes along the data; the plain one settles them before convergence is judged.
+_STRIDES = (1.8, 1.8, 1.0)
+_REFINEMENTS = 3
+_EPOCH = 50
+
+
+@dataclass
+class Fit:
+    """Nodes, the ``(nodes + 1, width)`` sums that they own, and the energy at the start and after each step."""
+
+    nodes: Tensor
+    sums: Tensor
+    energies: list[float]
+    converged: bool
+
+
+class Problem:
+    """The energy of ``n_nodes`` nodes on a cloud, with a trimming radius and a mask of fixed nodes."""
+
+    def __init__(
+        self,
+        cloud: Rows,
+        springs: Springs,
+        n_nodes: int,
+        radius: float = math.inf,
+        fixed: Tensor | None = None,
+    ) -> None:
+        self.cloud, self.radius = cloud, radius
+        sparse = springs.matrix(n_nodes)
+        self.springs = Springs(*(part.to(cloud.device) for part in springs))
+        self.matrix = ElasticMatrix.from_sparse(sparse, cloud.device)
+        fixed = torch.zeros(n_nodes, dtype=torch.bool) if fixed is None else fixed
+        self.anchor = anchors(fixed, sparse.diagonal().max()).to(cloud.device)
+
+    def energy(self, nodes: Tensor, sums: Tensor) -> Tensor:
+        return data_energy(sums, nodes, self.radius) + self.springs.energy(nodes)
+
+    def em_step(
+        self, nodes: Tensor, sums: Tensor, energy: Tensor, stride: Tensor, dtype: torch.dtype
+    ) -> None:
+        """Move the nodes, then find their points and the energy, all in place and without a host read."""
+        nodes.lerp_(best_nodes(self.matrix, sums[:-1], nodes, self.anchor, _REFINEMENTS), stride)
+        sums.copy_(self.cloud.sums(nodes, self.radius, dtype))
+        energy.copy_(self.energy(nodes, sums))
+
+    def relax(self, nodes: Tensor, tol: float, max_iter: int, progress: bool | None = False) -> Fit:
+        """EM from ``nodes``, until a step lowers the energy by less than ``tol`` of it."""
+        cloud, nodes = self.cloud, nodes.clone(memory_format=torch.contiguous_format)
+        sums = cloud.sums(nodes, self.radius)
+        energy, stride = self.energy(nodes, sums), nodes.new_ones(())
+        steps = {
+            dtype: self._launcher(lambda dtype=dtype: self.em_step(nodes, sums, energy, stride, dtype))
+            for dtype in (torch.float32, torch.float64)
+        }
+        energies, converged = [float(energy)], False
+        with progress_bar(None, "Elastic fit", progress) as bar:
+            while not converged and len(energies) <= max_iter:
+                reach = max(1.0, float(nodes.square().sum(1).max()))
+                step = steps[cloud.precision(len(nodes), float(data_energy(sums, nodes, math.inf)) / reach)]
+                recent = []
+                for length in _STRIDES[-(max_iter + 1 - len(energies)) :]:
+                    stride.fill_(length)
+                    step()
+                    recent.append(energy.clone())
+                energies += torch.stack(recent).tolist()
+                converged = (
+                    energies[-1 - len(recent)] - energies[-1] <= len(recent) * tol * energies[-1] + 1e-15
+                )
+                bar.update(len(recent))
+        return Fit(nodes, sums, energies, converged)
+
+    def descend(
+        self, nodes: Tensor, tol: float, max_iter: int, batch_size: int, generator: torch.Generator
+    ) -> Fit:
+        """Gradient steps on random batches, preconditioned by the springs and the nodes' running masses.
+
+        The energy is measured after each epoch of 50 steps. The rate halves whenever it has stopped falling,
+        and the fit has converged when the rate is small and the energy steady.
+        """
+        cloud, size, nodes = self.cloud, self.cloud.n_features, nodes.clone()
+        sums = cloud.sums(nodes, self.radius)
+        masses, energies = sums[:-1, size + 1], [float(self.energy(nodes, sums))]
+        rate, converged = 0.5, False
+        while not converged and len(energies) <= max_iter:
+            for _ in range(_EPOCH):
+                batch = self._batch_sums(nodes, batch_size, generator)
+                masses = masses.lerp(batch[:, size + 1], rate)
+                seen = batch[:, size + 1, None] if cloud.width == size + 2 else batch[:, size + 2 :]
+                # With P = L + diag(masses) and the batch's gradient g, this solves for nodes - P^-1 g / 2.
+                pull = batch[:, :size] + ((masses + self.anchor)[:, None] - seen) * nodes
+                nodes = nodes.lerp(self.matrix.factorize(masses + self.anchor)(pull), rate)
+            sums = cloud.sums(nodes, self.radius)
+            energies.append(float(self.energy(nodes, sums)))
+            drop = (energies[-2] - energies[-1]) / max(energies[-1], 1e-15)
+            converged = rate < 0.01 and abs(drop) <= 3 * tol
+            rate /= 2 if drop <= 3 * tol else 1
+        return Fit(nodes, sums, energies, converged)
+
+    def _batch_sums(self, nodes: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
+        """An unbiased estimate of the nodes' sums from ``batch_size`` rows of each rank."""
+        cloud = self.cloud
+        shape = (batch_size if cloud.n_rows else 0,)
+        index = torch.randint(max(1, cloud.n_rows), shape, generator=generator, device=cloud.device)
+        rows = cloud.take(index)
+        owner = assign(closeness(rows, nodes), self.radius)[1]
+        sums = sum_by_owner(
+            rows if cloud.weights is None else rows * cloud.weights[index], owner, len(nodes) + 1
+        )
+        return total(sums[:-1] * (cloud.n_rows / batch_size / cloud.mass), cloud.group)
+
+    def _launcher(self, step: Callable[..., None]) -> Callable[[], None]:
+        # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo.
+        resident = self.cloud.rows is not None and self.cloud.group is None
+        return Replay(step, self.cloud.device) if resident else step

@@ -1,0 +1,194 @@
+"""`ElasticMap`: a grid of springs fitted to the data, as a screen to project them on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchid.distributed import rank
+from torchid.elastic.base import ElasticEstimator, check_nodes
+from torchid.elastic.cloud import Cloud
+from torchid.elastic.energy import make_springs
+from torchid.elastic.fitting import Problem
+from torchid.elastic.maps.lattices import Lattice, make_lattice
+from torchid.elastic.projection import Locator, interpolate
+from torchid.elastic.summary import principal_axes, summarize
+from torchid.inputs import (
+    ArrayLike,
+    Device,
+    Output,
+    check_choice,
+    check_count,
+    check_number,
+    check_points,
+    float_type,
+)
+from torchid.memory import require
+from torchid.sampling import Seed, make_generator
+
+_SOFTENING = (30.0, 5.0, 1.0)
+_CELLS_PER_NODE, _MIN_CELLS = 6, 1024
+
+
+class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstimator):
+    """A principal curve, surface or volume with the topology of a grid.
+
+    The map starts stiff on the principal axes and is softened in stages. The early stages run on a summary of
+    the data, the last on every row. With the default solver nothing is random.
+
+    Args:
+        shape: Nodes along each axis. A line, ring or sphere has their product.
+        topology: ``"rectangle"``, ``"hexagonal"``, ``"line"``, ``"ring"``, ``"cylinder"``, ``"torus"``,
+            ``"sphere"``, ``"cube"`` (a 3-D grid), or the result of `custom_lattice`.
+        stiffness: Larger is flatter. Its effect depends neither on ``shape`` nor on the data's units.
+        schedule: In place of ``stiffness``, one ``(lambda, mu)`` for each stage. ``mu`` multiplies a rib's
+            ``|y_a + y_b - 2 y_centre|^2``.
+        trimming_radius: Points farther than this from every node pull on none. ``"auto"`` picks one.
+        border: Rings of vertices added outside each open side for projection, so that points don't pile up there.
+        init: ``(nodes, features)`` starting positions, in place of the principal axes.
+        solver: ``"em"``, or ``"gradient"`` for steps on random batches of ``batch_size`` rows.
+        tol, max_iter: A stage ends when a step lowers the energy by less than ``tol`` of it.
+        random_state: Seeds the batches of the gradient solver.
+
+    Attributes:
+        coordinates_: ``(nodes, axes)`` map coordinates of the nodes: grid steps, or unit vectors on a sphere.
+        schedule_: The ``(lambda, mu)`` of each stage.
+
+    See `ElasticEstimator` for the other attributes.
+    """
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...] = (10, 10),
+        *,
+        topology: str | Lattice = "rectangle",
+        stiffness: float = 1.0,
+        schedule: Sequence[tuple[float, float]] | None = None,
+        trimming_radius: float | str | None = None,
+        border: int = 3,
+        init: ArrayLike | None = None,
+        solver: str = "em",
+        batch_size: int = 1024,
+        tol: float = 1e-4,
+        max_iter: int = 300,
+        random_state: Seed = 0,
+        device: Device = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.shape = shape
+        self.topology = topology
+        self.stiffness = stiffness
+        self.schedule = schedule
+        self.trimming_radius = trimming_radius
+        self.border = border
+        self.init = init
+        self.solver = solver
+        self.batch_size = batch_size
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.device = device
+        self.progress = progress
+
+    def _starts_in_span(self) -> bool:
+        return self.init is None
+
+    def _stages(self, lattice: Lattice) -> list[tuple[float, float]]:
+        if self.schedule is None:
+            stretch, bend = lattice.moduli(check_number(self.stiffness, "stiffness"))
+            return [(stretch * factor, bend / 4 * factor) for factor in _SOFTENING]
+        if np.ndim(self.schedule) != 2 or np.shape(self.schedule)[1] != 2:
+            raise ValueError(f"schedule must be a list of (lambda, mu) pairs; got {self.schedule!r}.")
+        return [
+            (check_number(stretch, "lambda", allow_low=True), check_number(bend, "mu", allow_low=True))
+            for stretch, bend in self.schedule
+        ]
+
+    def _fit(self, cloud: Cloud, output: Output) -> None:
+        check_choice(self.solver, "solver", ("em", "gradient"))
+        batch_size = check_count(self.batch_size, "batch_size")
+        lattice = self.topology
+        if not isinstance(lattice, Lattice):
+            lattice = make_lattice(lattice, self.shape, self.border)
+        stages, size = self._stages(lattice), lattice.n_nodes
+        require(120 * len(lattice.chart) * self.n_features_in_, f"A map of {size:,} nodes", cloud.device)
+        axes, spreads = principal_axes(cloud, max(3, lattice.coordinates.shape[1]))
+        if self.init is None:
+            nodes = lattice.start(axes * spreads[:, None])
+        else:
+            nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features))
+            if len(nodes) != size:
+                raise ValueError(f"init has {len(nodes)} rows, but the map has {size} nodes.")
+        cells = summarize(cloud, axes, max(_MIN_CELLS, _CELLS_PER_NODE * size))
+        radius = self._radius(cloud, cells)
+
+        springs = [make_springs(lattice.edges, lattice.stars, stretch, 4 * bend) for stretch, bend in stages]
+        # A trimmed map can't feel distant points, so it finds the data first and then narrows its radius.
+        path = [(stage, math.inf) for stage in springs]
+        path += [(springs[-1], radius * factor) for factor in (4, 2, 1.4, 1) if radius < math.inf]
+        for stage, reach in path:
+            nodes = Problem(cells, stage, size, reach).relax(nodes, self.tol, self.max_iter).nodes
+        problem = Problem(cloud, springs[-1], size, radius)
+        if self.solver == "em":
+            fit = problem.relax(nodes, self.tol, self.max_iter, self.progress)
+        else:
+            generator = make_generator(self.random_state, cloud.device)
+            generator.manual_seed(generator.initial_seed() + rank(cloud.group))
+            fit = problem.descend(nodes, self.tol, self.max_iter, batch_size, generator)
+        self._keep(fit, cloud, radius, output)
+        self.lattice_, self.schedule_ = lattice, stages
+        self.edges_, self.coordinates_ = (
+            output(torch.tensor(lattice.edges)),
+            output(torch.tensor(lattice.coordinates)),
+        )
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.lattice_.chart.shape[1]
+
+    def _mesh(self, nodes: Tensor) -> tuple[Tensor, list[np.ndarray]]:
+        return self.lattice_.vertices(nodes), self.lattice_.faces
+
+    def _coordinates(self, points: Tensor) -> Tensor:
+        _, corners, weights, _ = self._locate(points)
+        chart = torch.tensor(self.lattice_.chart, device=weights.device)
+        return self.lattice_.wrap(interpolate(chart, corners, weights))
+
+    def transform(self, X: ArrayLike) -> Any:
+        """The ``(points, axes)`` map coordinates of the points' projections."""
+        points = self._points(X)
+        return Output.like(X)(self._coordinates(points).to(float_type(points.dtype)))
+
+    def inverse_transform(self, X: ArrayLike) -> Any:
+        """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates.
+
+        Closed axes wrap round. Coordinates outside the extended border go to the nearest point of it.
+        """
+        check_is_fitted(self, "nodes_")
+        places, lattice = check_points(X).detach(), self.lattice_
+        if places.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"This map has {self._n_features_out} coordinate(s); X has {places.shape[1]} columns."
+            )
+        vertices = lattice.vertices(self._nodes(places))
+        require(24 * len(places) * vertices.shape[1], "The points of the map", vertices.device)
+        chart = torch.tensor(lattice.chart, device=vertices.device)
+        corners, weights, _ = Locator(chart, lattice.faces)(lattice.on_chart(places.to(chart)))
+        return Output.like(X)(interpolate(vertices, corners, weights).to(float_type(places.dtype)))
+
+    def plot(self, X: ArrayLike | None = None, labels: ArrayLike | None = None, **options: Any) -> Any:
+        """The flat map with the points on it; see `torchid.plot.maps.flat_map`."""
+        from torchid.plot.maps import flat_map
+
+        return flat_map(self, X, labels, **options)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,228 @@
+"""The topologies of elastic maps: nodes, springs, and the mesh that points are projected on."""
+
+import math
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+import torch
+from scipy.spatial import ConvexHull
+from torch import Tensor
+
+from torchid.elastic.base import check_indices
+from torchid.elastic.energy import Springs, make_springs, primitive_stars
+from torchid.elastic.projection import all_faces
+from torchid.inputs import ArrayLike, check_choice, check_count, check_points
+from torchid.memory import require
+
+# For each topology: which axes close on themselves, and its length, area or volume for `Lattice.moduli`.
+# A closed or thin object has to bend just to follow the data, so it counts as larger, which makes it softer.
+_GRIDS = {
+    "line": ((False,), 5.0),
+    "ring": ((True,), 10.0),
+    "rectangle": ((False, False), 1.0),
+    "hexagonal": ((False, False), 1.0),
+    "cylinder": ((False, True), 50.0),
+    "torus": ((True, True), 100.0),
+    "cube": ((False, False, False), 1.0),
+}
+_SPHERE_AREA = 12.0
+_STRETCH, _BEND = 1e-5, 1e-2
+
+
+@dataclass
+class Lattice:
+    """The springs between a map's nodes, and a mesh with map coordinates at its vertices.
+
+    The mesh of a grid is the grid cut open at its seams, whose nodes then appear twice, with ``border`` more
+    rings of vertices on each open side. Any other mesh has the nodes themselves as its vertices.
+    """
+
+    topology: str
+    shape: tuple[int, ...]
+    border: int
+    coordinates: np.ndarray  # (nodes, axes)
+    edges: np.ndarray
+    stars: np.ndarray
+    chart: np.ndarray  # (vertices, axes)
+    faces: list[np.ndarray]
+
+    @property
+    def n_nodes(self) -> int:
+        return len(self.coordinates)
+
+    @property
+    def closed(self) -> tuple[bool, ...]:
+        """For each axis of a grid, whether it closes on itself."""
+        return _GRIDS[self.topology][0] if self.topology in _GRIDS else ()
+
+    def moduli(self, stiffness: float) -> tuple[float, float]:
+        """The edges' lambda and the stars' mu.
+
+        They make the springs' energy ``stiffness`` times fixed multiples of the mean squared first and second
+        derivatives of the map, whatever the number of nodes that sample it.
+        """
+        dimension = max(1, len(self.faces))
+        if self.closed:
+            cells = math.prod(
+                size - (not closed) for size, closed in zip(self.shape, self.closed, strict=True)
+            )
+            volume = _GRIDS[self.topology][1]
+        else:
+            cells = len(self.faces[-1]) / math.factorial(dimension)
+            volume = (
+                _SPHERE_AREA if self.topology == "sphere" else _GRIDS["line"][1] if dimension == 1 else 1.0
+            )
+        spacing = (volume / max(1, cells)) ** (1 / dimension)
+        stretch = stiffness * _STRETCH / (max(1, len(self.edges)) * spacing**2)
+        return stretch, stiffness * _BEND * 4 / (max(1, len(self.stars)) * spacing**4)
+
+    def springs(self, stiffness: float) -> Springs:
+        return make_springs(self.edges, self.stars, *self.moduli(stiffness))
+
+    def start(self, axes: Tensor) -> Tensor:
+        """``(nodes, features)`` about the origin, from 3 or more principal axes scaled by their deviations."""
+        place = self.coordinates
+        if any(self.closed):
+            angles = 2 * np.pi * place / self.shape
+            circle = np.column_stack([np.cos(angles[:, -1]), np.sin(angles[:, -1])])
+            if self.topology == "cylinder":
+                # The circle takes the two axes of most nearly equal spread.
+                spreads = axes.norm(dim=1).tolist()
+                along = 0 if spreads[0] * spreads[2] > spreads[1] ** 2 else 2
+                place = np.insert(circle, along, place[:, 0], axis=1)
+            elif self.topology == "torus":
+                tube = float(axes[2].norm() / axes[0].norm())
+                place = np.column_stack([circle * (1 + tube * np.cos(angles[:, :1])), np.sin(angles[:, 0])])
+            else:
+                place = circle
+        place = (place - place.mean(0)) / place.std(0).clip(1e-300)
+        return torch.from_numpy(place).to(axes) @ axes[: place.shape[1]]
+
+    def vertices(self, nodes: Tensor) -> Tensor:
+        """The mesh's ``(vertices, features)`` positions. Each ring continues the last step outwards."""
+        grid = nodes.reshape(*self.shape, -1)
+        for axis, closed in enumerate(self.closed):
+            layers = list(grid.unbind(axis))
+            # Hexagonal rows alternate in offset, so a row continues from two rows back.
+            back = 2 if self.topology == "hexagonal" and axis == 0 else 1
+            for _ in range(0 if closed else self.border):
+                before = layers[back - 1] + layers[0] - layers[back]
+                layers = [before, *layers, layers[-back] + layers[-1] - layers[-1 - back]]
+            grid = torch.stack(layers + layers[:1] if closed else layers, axis)
+        return grid.flatten(0, -2)
+
+    def wrap(self, coordinates: Tensor) -> Tensor:
+        """``(points, axes)`` coordinates in their standard range: modulo each closed axis, or on the sphere."""
+        if self.topology == "sphere":
+            return torch.nn.functional.normalize(coordinates, dim=-1)
+        columns = list(coordinates.unbind(-1))
+        for axis, closed in enumerate(self.closed):
+            columns[axis] = columns[axis].remainder(self.shape[axis]) if closed else columns[axis]
+        return torch.stack(columns, -1)
+
+    def on_chart(self, coordinates: Tensor) -> Tensor:
+        """The inverse of `wrap`: coordinates as points of the mesh that has ``chart`` for its vertices."""
+        coordinates = self.wrap(coordinates)
+        if self.topology != "sphere":
+            return coordinates
+        planes = torch.from_numpy(ConvexHull(self.chart).equations).to(coordinates)
+        normals = planes[:, :3] / -planes[:, 3:]
+        return coordinates / torch.cat(
+            [(part @ normals.mT).amax(1, True) for part in coordinates.split(1024)]
+        )
+
+
+def make_lattice(topology: str, shape: int | tuple[int, ...], border: int = 0) -> Lattice:
+    """A named topology. A line, ring or sphere has ``prod(shape)`` nodes; a single size serves every axis."""
+    check_choice(topology, "topology", [*_GRIDS, "sphere"])
+    sizes = [check_count(size, "Each size in shape") for size in (shape if np.ndim(shape) else [shape])]  # type: ignore[union-attr]
+    border, closed = check_count(border, "border", 0), _GRIDS.get(topology, _GRIDS["ring"])[0]
+    sizes = [math.prod(sizes)] if len(closed) == 1 else sizes * len(closed) if len(sizes) == 1 else sizes
+    least = [4 if topology == "sphere" else 3 if wraps or topology == "hexagonal" else 2 for wraps in closed]
+    if len(sizes) != len(closed) or any(size < bound for size, bound in zip(sizes, least, strict=True)):
+        raise ValueError(
+            f"A {topology} needs a shape of {len(closed)} size(s), at least {least}; got {shape}."
+        )
+    band = 2 * math.prod(sizes) // max(sizes)
+    n_bytes = math.prod(size + 2 * border for size in sizes) * (32 * band + 2000)
+    require(n_bytes, f"A {topology} of shape {shape}", torch.device("cpu"))
+    return _sphere(sizes[0]) if topology == "sphere" else _grid(topology, tuple(sizes), border)
+
+
+def _grid(topology: str, shape: tuple[int, ...], border: int) -> Lattice:
+    closed, hexagonal = np.array(_GRIDS[topology][0]), topology == "hexagonal"
+
+    def cells(sizes: ArrayLike) -> np.ndarray:
+        return np.indices(sizes).reshape(len(shape), -1).T
+
+    def place(index: np.ndarray) -> np.ndarray:
+        if hexagonal:
+            return np.column_stack([index[:, 0] * math.sqrt(0.75), index[:, 1] + index[:, 0] % 2 / 2])
+        return index.astype(np.float64)
+
+    index, edges, stars = cells(shape), [], []
+    steps = list(np.eye(len(shape), dtype=np.int64))
+    if hexagonal:
+        steps = [
+            steps[1],
+            *(np.column_stack([np.ones_like(index[:, 0]), index[:, 0] % 2 - k]) for k in (0, 1)),
+        ]
+    for step in steps:
+        target = index + step
+        inside = (closed | ((target >= 0) & (target < shape))).all(1)
+        following = np.where(inside, np.ravel_multi_index(tuple(target.T), shape, mode="wrap"), -1)
+        edges.append(np.column_stack([np.arange(len(index)), following])[inside])
+        ribs = np.column_stack([edges[-1][:, ::-1], following[edges[-1][:, 1]]])
+        stars.append(ribs[ribs[:, 2] >= 0])
+
+    # Each cell is cut into one simplex for each order of the axes. Odd hexagonal rows take the other diagonal.
+    margin = np.where(closed, 0, border)
+    sizes = np.array(shape) + 2 * margin + closed
+    paths = np.array(
+        [np.tri(len(shape) + 1, len(shape), -1)[:, order] for order in permutations(range(len(shape)))]
+    )
+    origins = cells(sizes - 1)[:, None, None]
+    offsets = np.broadcast_to(paths.astype(np.int64), (len(origins), *paths.shape))
+    if hexagonal:
+        offsets = np.where((origins[..., :1] - border) % 2 == 0, np.abs(offsets - [0, 1]), offsets)
+    simplices = np.ravel_multi_index(tuple(np.moveaxis(origins + offsets, -1, 0)), tuple(sizes))
+    faces, chart = all_faces(simplices.reshape(-1, len(shape) + 1)), place(cells(sizes) - margin)
+    return Lattice(
+        topology, shape, border, place(index), np.concatenate(edges), np.concatenate(stars), chart, faces
+    )
+
+
+def _sphere(n_nodes: int) -> Lattice:
+    """A Fibonacci spiral, triangulated. Each node is the centre of a star of all its neighbours."""
+    turn = np.arange(n_nodes)
+    height, angle = 1 - (2 * turn + 1) / n_nodes, np.pi * (3 - math.sqrt(5)) * turn
+    width = np.sqrt(1 - height**2)
+    place = np.column_stack([width * np.cos(angle), width * np.sin(angle), height])
+    faces = all_faces(ConvexHull(place).simplices.astype(np.int64))
+    return Lattice("sphere", (n_nodes,), 0, place, faces[0], primitive_stars(faces[0], n_nodes), place, faces)
+
+
+def custom_lattice(
+    coordinates: ArrayLike,
+    edges: ArrayLike,
+    ribs: ArrayLike | None = None,
+    simplices: ArrayLike | None = None,
+) -> Lattice:
+    """A topology of your own, for ``ElasticMap(topology=...)``.
+
+    Args:
+        coordinates: ``(nodes, axes)`` map coordinates. The fit starts with them along the principal axes.
+        edges: ``(edges, 2)`` node indices.
+        ribs: ``(ribs, 3)`` node indices, the middle node first. By default every node of degree 2 or more is
+            a star of all its neighbours.
+        simplices: ``(triangles, 3)`` or ``(tetrahedra, 4)`` node indices to project on; by default, the edges.
+    """
+    place = check_points(coordinates, name="coordinates").cpu().double().numpy()
+    size, pairs = len(place), check_indices(edges, "edges", len(place), 2)
+    stars = primitive_stars(pairs, size) if ribs is None else check_indices(ribs, "ribs", size, 3)
+    if simplices is not None:
+        simplices = check_indices(simplices, "simplices", size, 4 if np.shape(simplices)[-1] == 4 else 3)
+    return Lattice(
+        "custom", (size,), 0, place, pairs, stars, place, all_faces(pairs if simplices is None else simplices)
+    )
