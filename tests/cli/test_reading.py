@@ -1,0 +1,285 @@
+"""Text as people and spreadsheets save it gives the clean file's table, or an error that names the cause."""
+
+import csv
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchid.cli.reading import ReadOptions, read
+
+FEATURES = ["length", "width", "mass"]
+VALUES = (np.random.default_rng(0).normal(size=(30, 3)) * [1, 10, 300]).round(4)
+SPECIES = ["oak tree", "ash", "elm"] * 10
+PLANTS = pd.DataFrame(VALUES, columns=FEATURES).assign(species=SPECIES)
+CLEAN = PLANTS.to_csv(index=False)
+LINES = CLEAN.splitlines(keepends=True)
+BARE = PLANTS[FEATURES]
+
+
+@pytest.fixture(scope="module")
+def parse(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def parse(content, name="table.csv", **options):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(folder / name, ReadOptions(**options))
+
+    return parse
+
+
+def with_cell(text, row=5, column="width"):
+    frame = PLANTS.astype(object)
+    frame.loc[row, column] = text
+    return frame.to_csv(index=False)
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": PLANTS.to_csv(index=False, sep=";"),
+    "decimal commas": PLANTS.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": PLANTS.to_csv(index=False, decimal=","),
+    "tabs and decimal commas": PLANTS.to_csv(index=False, sep="\t", decimal=","),
+    "bars": PLANTS.to_csv(index=False, sep="|"),
+    "spaces": PLANTS.to_csv(index=False, sep=" "),
+    "padded": CLEAN.replace(",", " , "),
+    "all quoted": PLANTS.to_csv(index=False, quoting=csv.QUOTE_ALL),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "title": "Plants of 2024\n\n" + CLEAN,
+    "padded title": "Plants,,,\nYear,2024,,\n,,,\n" + CLEAN,
+    "title of two lines": '"Plants\nof 2024",,,\n' + CLEAN,
+    "units": "".join([LINES[0], "cm,cm,g,\n", *LINES[1:]]),
+    "empty rows": "".join(["\n", *LINES[:9], "\n,,,\n", *LINES[9:], ",,,\n\n"]),
+    "repeated header": "".join([*LINES[:9], LINES[0], *LINES[9:]]),
+    "footnote": CLEAN + "\nSource: the greenhouse\n",
+    "totals": CLEAN + f"{','.join(map(str, VALUES.sum(0)))},Total\n",
+    "trailing tabs": PLANTS.to_csv(index=False, sep="\t").replace("\n", "\t\t\n"),
+    "trailing commas under the header": LINES[0] + "".join(LINES[1:]).replace("\n", ",\n"),
+    "saved index": PLANTS.to_csv(),
+    "saved index, filtered and shuffled": PLANTS.set_axis(np.arange(30) * 7 % 31 * 3).to_csv(),
+    "index saved twice": PLANTS.rename_axis("Unnamed: 0").reset_index().to_csv(),
+    "counter last": PLANTS.assign(n=range(1, 31)).to_csv(index=False),
+    "identifiers": PLANTS.assign(plant_id=np.arange(30) * 7 % 31 * 13).to_csv(index=False),
+    "row names as R writes them": PLANTS.rename("p{}".format).to_csv(index_label=False, sep=" "),
+    "savetxt header": "# " + CLEAN,
+    "minus signs": CLEAN.replace("-", "\u2212"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_forms_of_one_table(parse, form):
+    table = parse(SAME[form])
+    np.testing.assert_allclose(table.values, VALUES, rtol=1e-14)
+    assert table.columns == FEATURES
+    assert table.labels.tolist() == SPECIES
+
+
+@pytest.mark.parametrize("sep", [",", ";", "\t", " "])
+@pytest.mark.parametrize("header", [False, ["0", "1", "2"], ["2019", "2020", "2021"]])
+@pytest.mark.parametrize("index", [False, True])
+def test_no_header_or_one_of_numbers(parse, sep, header, index):
+    table = parse(BARE.to_csv(sep=sep, header=header, index=index))
+    np.testing.assert_allclose(table.values, VALUES, rtol=1e-14)
+    assert any("--no-header" in note for note in table.notes) == bool(header)
+
+
+def test_labels_keep_their_spelling(parse):
+    spellings = ["NA", "007", "None"] * 10
+    assert parse(BARE.assign(code=spellings).to_csv(), label="code").labels.tolist() == spellings
+
+
+def test_the_user_settles_a_first_row_of_numbers(parse):
+    assert len(parse("0,1,2\n" + BARE.to_csv(header=False, index=False), header=False).values) == 31
+    assert len(parse(BARE.to_csv(header=False, index=False), header=True).values) == 29
+
+
+def test_gzip_and_named_encodings(parse):
+    np.testing.assert_allclose(parse(gzip.compress(CLEAN.encode()), "t.csv.gz").values, VALUES)
+    for encoding in ("cp1252", "utf-16"):
+        text = CLEAN.replace("ash", "frêne").encode(encoding)
+        assert parse(text, encoding=encoding).labels[1] == "frêne"
+        with pytest.raises(ValueError, match="--encoding"):
+            parse(text)
+
+
+@pytest.mark.parametrize("cell", ["about 3", "#DIV/0!", "1,234.5", "12%", "inf", "?"])
+def test_one_bad_cell_is_named_and_can_become_a_gap(parse, cell):
+    with pytest.raises(ValueError, match="Row 7, column 'width'") as error:
+        parse(with_cell(cell))
+    assert repr(cell) in str(error.value)
+    assert np.argwhere(np.isnan(parse(with_cell(cell), missing=[cell]).values)).tolist() == [[5, 1]]
+    assert parse(with_cell(cell), exclude=["width"]).columns == ["length", "mass"]
+
+
+def test_a_bad_cell_far_down_a_file_of_decimal_commas(parse):
+    text = "a;b\n" + "0,25;1,5\n" * 300_000 + "?;2,5\n"
+    with pytest.raises(ValueError, match=r"Row 300002, column 'a' holds '\?'.*1 such cell"):
+        parse(text)
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "nan", "#N/A"])
+def test_gaps(parse, cell):
+    assert np.argwhere(np.isnan(parse(with_cell(cell, row=0)).values)).tolist() == [[0, 1]]
+
+
+def test_first_rows_with_many_gaps_are_data(parse):
+    table = parse("1.5,,\n" + BARE.to_csv(header=False, index=False))
+    assert table.values.shape == (31, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        (LINES[0], "no numbers"),
+        ("a;b\n1,234;5,678\n2,345;6,789\n", "decimal mark or a thousands separator"),
+        ("x\n1,5\n2,25\n3,5\n", "decimal commas"),
+        ("".join([*LINES[:9], "1,2,3,4,5\n", *LINES[9:]]), "Row 10 has 5 cells"),
+        (CLEAN + "".join(LINES[1:]) * 9 + "1,2,3,4,5,6,7\n", "line 302"),
+        ("1.5 2 3\n4 5.5 6\n7 8\n1 2 3.5\n", "Row 3 has 2 cells"),
+        (BARE.assign(mass=[f"${v:,.2f}" for v in VALUES[:, 2]]).to_csv(index=False), "column 'mass'"),
+    ],
+    ids=[
+        "empty",
+        "header only",
+        "ambiguous",
+        "one column",
+        "long row",
+        "late long row",
+        "short row",
+        "money",
+    ],
+)
+def test_refusals_name_the_cause(parse, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse(text)
+
+
+def test_a_counter_is_reported_and_can_be_asked_for(parse):
+    text = BARE.assign(time=range(30)).to_csv(index=False)
+    assert parse(text).unused == {"time": "a row counter or identifier"}
+    assert parse(text, columns=["*"]).columns == [*FEATURES, "time"]
+
+
+def test_counts_are_features_and_a_column_of_classes_is_not(parse):
+    counts = pd.DataFrame(np.random.default_rng(0).integers(0, 4, (30, 4)), columns=[*"abc", "target"])
+    table = parse(counts.to_csv(index=False))
+    assert (table.columns, table.labels.tolist()) == ([*"abc"], list(map(str, counts["target"])))
+    assert parse(counts.to_csv(index=False), label="b").columns == ["a", "c", "target"]
+
+
+@pytest.mark.parametrize(
+    ("options", "columns"),
+    [
+        ({"columns": ["length,mass"]}, ["length", "mass"]),
+        ({"columns": ["2:3"]}, ["width", "mass"]),
+        ({"columns": [":width"]}, ["length", "width"]),
+        ({"columns": ["*th"], "exclude": ["1"]}, ["width"]),
+    ],
+)
+def test_choice_of_columns(parse, options, columns):
+    table = parse(CLEAN, **options)
+    assert table.columns == columns
+    np.testing.assert_allclose(table.values, PLANTS[columns])
+
+
+@pytest.mark.parametrize("options", [{"columns": ["girth"]}, {"label": "girth"}, {"exclude": ["9"]}])
+def test_an_unknown_column_lists_the_known_ones(parse, options):
+    with pytest.raises(ValueError, match=r"no column .* length, width, mass, species"):
+        parse(CLEAN, **options)
+
+
+@pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])
+def test_transposed_table_with_a_row_of_labels(parse, style):
+    names = [f"plant {i}" for i in range(30)]
+    text = BARE.set_axis(names).T.to_csv(**style) + style.get("sep", ",").join(["species", *SPECIES])
+    table = parse(text, transpose=True)
+    np.testing.assert_allclose(table.values, VALUES)
+    assert (table.columns, table.names.tolist(), table.labels.tolist()) == (FEATURES, names, SPECIES)
+
+
+WORDS = st.text("abcé $=;,|\t'\"#<", min_size=1, max_size=8).map(lambda word: f"w{word}z")
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.tuples(st.integers(12, 40), st.integers(2, 6)),
+    style=st.sampled_from([(",", "."), (";", "."), (";", ","), ("\t", "."), ("\t", ","), ("|", ".")]),
+    classes=st.lists(WORDS, min_size=2, max_size=3, unique=True),
+    flags=st.tuples(*[st.booleans()] * 5),
+)
+def test_any_layout_gives_back_the_numbers(parse, seed, shape, style, classes, flags):
+    header, index, title, labelled, gaps = flags
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=shape) * 10.0 ** rng.integers(-6, 6, shape[1])
+    if gaps:
+        values[rng.integers(shape[0], size=3), 1] = np.nan
+    frame = pd.DataFrame(values).add_prefix("gene ")
+    labels = [classes[i % len(classes)] for i in range(shape[0])]
+    if labelled:
+        frame.insert(rng.integers(shape[1] + 1), "kind", labels)
+    text = frame.to_csv(sep=style[0], decimal=style[1], header=header, index=index)
+    table = parse("A title\n\n" * title + text)
+    np.testing.assert_allclose(table.values, values, rtol=1e-11)
+    assert (table.labels.tolist() if labelled else table.labels) == (labels if labelled else None)
+
+
+CELLS = st.sampled_from(
+    ["", "1", "2", "0", "-3.5", "1,5", "1,234", "1e9", "inf", "NA", "a", "id", "Total", '"', "#"]
+)
+
+
+@settings(max_examples=400)
+@given(
+    rows=st.lists(st.lists(CELLS, max_size=5), max_size=8),
+    sep=st.sampled_from(",;\t "),
+    transpose=st.booleans(),
+    label=st.sampled_from([None, None, "1", "a"]),
+)
+def test_any_cells_give_a_consistent_table_or_an_error_of_ours(rows, sep, transpose, label):
+    # Below `read`, whose last resort would hide a crash.
+    from torchid.cli.reading.columns import from_frame
+    from torchid.cli.reading.delimited import read_delimited
+
+    text = io.StringIO("".join(sep.join(row) + "\n" for row in rows))
+    try:
+        table = from_frame(*read_delimited(text, ReadOptions(transpose=transpose, label=label), []), [])
+    except pd.errors.ParserError:
+        return
+    except ValueError as error:
+        raised_in = error.__traceback__
+        while raised_in.tb_next:
+            raised_in = raised_in.tb_next
+        assert "torchid" in raised_in.tb_frame.f_globals["__name__"], error  # noqa: PT017
+        assert str(error).endswith("."), error  # noqa: PT017
+        return
+    assert table.values.shape == (len(table.rows), len(table.columns))
+    assert table.values.size
+    assert not np.isinf(table.values).any()
+    assert all(column is None or len(column) == len(table.rows) for column in (table.names, table.labels))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "label"),
+    [
+        ("2gaussians_in_2d.npy", (100, 2), None),
+        ("Data_Gottgens.txt", (1656, 3), "LABEL"),
+        ("Fig1_mobius.dat", (20000, 3), None),
+        ("bladder.npz", (40, 3036), "labels"),
+        ("breast_vdxs.npz", (150, 966), "er"),
+        ("guo2010.txt", (442, 48), None),
+        ("loop_branch.data", (402, 3), None),
+        ("tissues.npz", (102, 10387), "labels"),
+        ("tree23.data", (492, 3), None),
+        ("tree23_noise_50percents.data", (984, 3), None),
+    ],
+)
+def test_public_data(data_dir, name, shape, label):
+    table = read(data_dir / name, ReadOptions())
+    assert (table.values.shape, getattr(table.labels, "name", None)) == (shape, label)
