@@ -1,0 +1,171 @@
+"""The shell that the dimension estimators share: one way in, the check for ties, and one way out."""
+
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, ClassVar, Self
+
+import torch
+from sklearn.utils import Tags
+from torch import Tensor
+
+from torchid.base import Estimator
+from torchid.dimension.ratios import masked_count, masked_mean, masked_sum
+from torchid.distributed import Group
+from torchid.inputs import ArrayLike, Device, Output, check_count
+from torchid.neighbors import Neighborhood, neighborhood
+from torchid.sampling import Seed, make_generator
+
+TIE = 1e-4
+"""Distances this close, relatively, are tied: rounding to float32 separates a lattice's by less."""
+MAX_TIED_SHARE = 0.2
+# In a handful of points, chance alone ties a large share.
+_FEW_TIES = 15
+
+
+class TiesError(ValueError):
+    """Too many neighbour distances are equal for an estimator that assumes continuous data."""
+
+
+def tied_share(distances: Tensor) -> Tensor:
+    """The share of each point's steps from rank to rank that lie in a tie with its first or last distance.
+
+    ``(..., points, k) -> (..., points)``. Ties between the two ends bias the ratio estimators little.
+    """
+    with_last = distances[..., :-1] * (1 + TIE) >= distances[..., -1:]
+    with_first = distances[..., 1:] <= distances[..., :1] * (1 + TIE)
+    return (with_last | with_first).mean(-1, dtype=distances.dtype)
+
+
+def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) -> None:
+    """Raise `TiesError` if ties among ``(..., points, k)`` distances would bias an estimate."""
+    shares = tied_share(distances)
+    tied, count = masked_sum(shares, mask, group), masked_count(shares, mask, group)
+    defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
+    if defeated.any():
+        raise TiesError(
+            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares are "
+            f"ties{_which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
+            "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
+        )
+
+
+def _which_cloud(failed: Tensor) -> str:
+    return f" in cloud {int(failed.flatten().byte().argmax())}" if failed.ndim else ""
+
+
+def convert(result: Any, output: Output) -> Any:
+    """A tensor, or a dataclass that holds tensors, in the input's kind."""
+    if is_dataclass(result) and not isinstance(result, type):
+        return replace(result, **{f.name: convert(getattr(result, f.name), output) for f in fields(result)})
+    return output(result) if isinstance(result, Tensor) else result
+
+
+class DimensionEstimator(Estimator):
+    """An estimator whose ``fit`` sets ``dimension_``: a number, or one for each cloud of a batch."""
+
+    dimension_: Any
+
+    def _publish(self, X: ArrayLike, points: Tensor, results: dict[str, Any]) -> Self:
+        """Set ``results`` as fitted attributes in the kind of ``X``, unless the dimension is no number."""
+        failed = ~((results["dimension"] > 0) & (results["dimension"] < torch.inf))
+        if failed.any():
+            raise ValueError(
+                f"{type(self).__name__} is undefined on these {points.shape[-2]} sample(s)"
+                f"{_which_cloud(failed)}: they are too few, or too many of their distances are ties. "
+                "Use torchid.estimate."
+            )
+        self._check_features(X, points, reset=True)
+        output = Output.like(X)
+        for name, result in results.items():
+            setattr(self, f"{name}_", convert(result, output))
+        return self
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NeighborEstimator(DimensionEstimator):
+    """An estimator on the shared neighbour search. These settings are common to all of them.
+
+    Args:
+        metric: as in `torchid.knn`; with ``"precomputed"``, ``X`` is a distance matrix.
+        period: the sides of a periodic box.
+        max_queries: use only this many points, drawn at random, as centres. Their neighbours still come from
+            all the data, so the scale is unchanged and the time is linear in the number of points.
+        device: where to compute; by default, where the data is.
+        random_state: seeds the draw of the queries, and any other that the estimator makes.
+
+    Attributes:
+        dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.
+        n_points_: the number of distinct points.
+        n_duplicates_: the number of rows that were merged into another.
+    """
+
+    metric: str = "euclidean"
+    period: Any = None
+    max_queries: int | None = None
+    device: Device = None
+    random_state: Seed = 0
+
+    _sums_over_ranks: ClassVar[bool] = True
+
+    def _ranks(self) -> tuple[int, int]:
+        """The number of neighbours wanted, and the fewest that will do."""
+        raise NotImplementedError
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        """The fitted attributes, without their trailing underscores."""
+        raise NotImplementedError
+
+    def fit(
+        self, X: ArrayLike, y: None = None, *, mask: ArrayLike | None = None, process_group: Group = None
+    ) -> Self:
+        """Estimate the dimension of ``(..., points, features)`` data, or of a `torchid.Neighbors`.
+
+        ``mask``, of shape ``(..., points)``, is true for the rows that belong to each cloud. With a
+        ``process_group``, ``X`` holds this rank's rows and every rank gets the estimate for all.
+        """
+        if process_group is not None and not self._sums_over_ranks:
+            raise ValueError(
+                f"{type(self).__name__} needs all the points in one process. With a process_group, use an "
+                "estimator on distance ratios, such as TwoNN, MLE or Gride."
+            )
+        k, min_k = self._ranks()
+        hood = neighborhood(
+            X,
+            k,
+            min_k=min_k,
+            metric=self.metric,
+            period=self.period,
+            mask=mask,
+            device=self.device,
+            max_queries=self.max_queries,
+            generator=None if self.max_queries is None else self._generator(),
+            process_group=process_group,
+        )
+        counts = {"n_points": hood.n_points, "n_duplicates": hood.n_duplicates}
+        return self._publish(X, hood.source, self._estimate(hood, process_group) | counts)
+
+    def _generator(self) -> torch.Generator:
+        return make_generator(self.random_state, torch.device("cpu"))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.metric == "precomputed"
+        return tags
+
+
+def ranks(k: int | None, minimum: int = 2, name: str = "k") -> tuple[int, int]:
+    """A validated ``k`` as the ranks wanted and needed. ``None`` is 100, or all the other points if fewer."""
+    return (100, minimum) if k is None else (check_count(k, name, minimum),) * 2
+
+
+def per_point(
+    hood: Neighborhood, values: Tensor, group: Group, pooled: Tensor | None = None
+) -> dict[str, Any]:
+    """``dimension`` and ``dimension_pw`` from ``(..., queries)`` estimates, by default through their mean.
+
+    A point whose distances are all tied has no finite estimate of its own, and takes the cloud's. If only a
+    sample of the points was queried, ``dimension_pw`` is None.
+    """
+    usable = hood.valid & (values > 0) & (values < 1 / TIE)
+    dimension = masked_mean(values, usable, group) if pooled is None else pooled
+    values = values.where(usable, dimension[..., None])
+    return {"dimension": dimension, "dimension_pw": hood.per_input(values) if hood.rows is None else None}

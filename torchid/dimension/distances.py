@@ -1,0 +1,148 @@
+"""Estimators that read each point's first ``k`` neighbour distances, ``r_1 <= ... <= r_k``."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import NeighborEstimator, check_ties, per_point, ranks
+from torchid.dimension.intervals import effective_count, gamma_interval, pooled_design
+from torchid.dimension.ratios import gride, masked_count, masked_mean, pooled_dimension, ratio_statistic
+from torchid.distributed import Group
+from torchid.inputs import check_number
+from torchid.neighbors import Neighborhood
+
+# The share of a ball's points in the inner ball at which the binomial estimate varies least.
+_BEST_INNER_SHARE = 0.2032
+
+
+def moments(distances: Tensor) -> Tensor:
+    """``mean(r) / (r_k - mean(r))``: ``(..., points, k) -> (..., points)``."""
+    mean = distances.mean(-1)
+    return mean / (distances[..., -1] - mean)
+
+
+def doubling(distances: Tensor) -> Tensor:
+    """``log(k / j) / log(r_k / r_j)`` with ``j = k // 2``: ``(..., points, k) -> (..., points)``."""
+    k = distances.shape[-1]
+    return math.log(k / (k // 2)) / (distances[..., -1] / distances[..., k // 2 - 1]).log()
+
+
+def binomial(distances: Tensor, ratio: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
+    """``log p / log ratio``, with ``p`` the share of ``r_j``, ``j < k``, within ``ratio * r_k``.
+
+    ``(..., points, k), (...) -> (...)``.
+    """
+    inside = distances[..., :-1] <= ratio[..., None, None] * distances[..., -1:]
+    return masked_mean(inside.mean(-1, dtype=distances.dtype), mask, group).log() / ratio.log()
+
+
+@dataclass(eq=False, repr=False)
+class MLE(NeighborEstimator):
+    """The likeliest dimension given ``k - 1`` independent ratios per point (Levina and Bickel, 2004).
+
+    Attributes:
+        dimension_pw_: ``(..., points)`` values of ``(k - 1) / sum_j log(r_k / r_j)``, one for every input row.
+        dimension_: their harmonic mean over the distinct points.
+        interval_: ``(..., 2)`` at the level ``confidence``. It covers sampling error, not bias.
+
+    See `NeighborEstimator` for the other settings and attributes.
+    """
+
+    k: int = 20
+    _: KW_ONLY
+    confidence: float = 0.95
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k)
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("MLE", hood.distances, hood.valid, group)
+        k, statistic = hood.distances.shape[-1], ratio_statistic(hood.distances)
+        dimension = pooled_dimension(statistic, k - 1, hood.valid, group)
+        worth = effective_count(masked_count(statistic, hood.valid, group), hood.n_points, pooled_design(k))
+        interval = gamma_interval(dimension, worth * (k - 1), self.confidence)
+        return per_point(hood, (k - 1) / statistic, group, dimension) | {"interval": interval}
+
+
+@dataclass(eq=False, repr=False)
+class MOM(NeighborEstimator):
+    """The method of moments (Amsaleg et al., 2018): `moments` as ``dimension_pw_``, and their mean.
+
+    ``k=None`` takes 100 neighbours, or all the other points if fewer.
+    """
+
+    k: int | None = None
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k)
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("MOM", hood.distances, hood.valid, group)
+        return per_point(hood, moments(hood.distances), group)
+
+
+@dataclass(eq=False, repr=False)
+class MADA(NeighborEstimator):
+    """The manifold-adaptive estimate (Farahmand et al., 2007): `doubling` as ``dimension_pw_``, and their mean.
+
+    For an odd ``k``, scikit-dimension keeps ``log 2`` as the numerator although the ranks are further apart.
+    """
+
+    k: int = 20
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k)
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("MADA", hood.distances[..., hood.distances.shape[-1] // 2 - 1 :], hood.valid, group)
+        return per_point(hood, doubling(hood.distances), group)
+
+
+@dataclass(eq=False, repr=False)
+class MiND_ML(NeighborEstimator):
+    """The likeliest dimension given ``r_1 / r_(k+1)`` (Rozza et al., 2012).
+
+    This is Gride's likelihood at the ranks 1 and ``k + 1``. scikit-dimension caps the answer at 10 unless
+    told otherwise; there is no cap here.
+    """
+
+    k: int = 20
+
+    def _ranks(self) -> tuple[int, int]:
+        return (ranks(self.k, 1)[0] + 1,) * 2
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("MiND_ML", hood.distances, hood.valid, group)
+        log_mu = (hood.distances[..., -1] / hood.distances[..., 0]).log()
+        return {"dimension": gride(log_mu, 1, hood.distances.shape[-1], hood.valid, group)}
+
+
+@dataclass(eq=False, repr=False)
+class Binomial(NeighborEstimator):
+    """The dimension from the share of neighbours in a smaller, concentric ball (Di Noia et al., 2024).
+
+    Args:
+        k: the rank of the neighbour that sets the outer radius.
+        ratio: the inner radius over the outer. By default the inner ball holds the fifth of the neighbours at
+            which the estimate varies least; ``ratio_`` is the value used.
+    """
+
+    k: int = 20
+    ratio: float | None = None
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k)
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("Binomial", hood.distances, hood.valid, group)
+        if self.ratio is None:
+            statistic, n_ratios = ratio_statistic(hood.distances), hood.distances.shape[-1] - 1
+            ratio = _BEST_INNER_SHARE ** (1 / pooled_dimension(statistic, n_ratios, hood.valid, group))
+        else:
+            ratio = torch.full_like(
+                hood.n_points, check_number(self.ratio, "ratio", 0, 1), dtype=torch.float64
+            )
+        return {"dimension": binomial(hood.distances, ratio, hood.valid, group), "ratio": ratio}

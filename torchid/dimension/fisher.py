@@ -1,0 +1,96 @@
+"""Fisher separability: the dimension of the sphere whose points are as easy to separate as the data's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import NeighborEstimator, per_point
+from torchid.dimension.ratios import masked_mean
+from torchid.distributed import Group
+from torchid.inputs import check_choice, check_number
+from torchid.memory import chunks, require
+from torchid.neighbors import Neighborhood
+
+_NEWTON_STEPS = 8
+
+
+def whitened_directions(points: Tensor, mask: Tensor, condition_number: float) -> Tensor:
+    """Unit vectors along the whitened principal components within ``condition_number`` of the largest.
+
+    ``(..., points, features) -> (..., points, components)``, zero in masked rows.
+    """
+    points = points.double().mT
+    points = (points - masked_mean(points, mask[..., None, :])[..., None]).mT * mask[..., None]
+    wide = points.shape[-1] > points.shape[-2]
+    require(32 * mask[..., 0].numel() * min(points.shape[-2:]) ** 2, "The covariance matrix", points.device)
+    variances, axes = torch.linalg.eigh(points @ points.mT if wide else points.mT @ points)
+    kept = variances * condition_number > variances[..., -1:]
+    last = slice(-int(kept.sum(-1).max()), None)
+    scores = axes[..., last] if wide else points @ (axes * variances.abs().rsqrt()[..., None, :])[..., last]
+    return torch.nn.functional.normalize(scores.where(kept[..., None, last] & mask[..., None], 0), dim=-1)
+
+
+def sphere_dimension(share: Tensor, alpha: Tensor) -> Tensor:
+    """The ``n`` that solves ``share = (1 - alpha^2)^((n - 1) / 2) / (alpha sqrt(2 pi n))``."""
+    rate = -torch.log1p(-alpha.square())
+    target = (rate / (2 * math.pi * (share * alpha).square())).log() + rate
+    # w = n * rate solves w + log w = target, which is convex in log w.
+    log_w = torch.nn.functional.softplus(target).log()
+    for _ in range(_NEWTON_STEPS):
+        log_w = log_w - (log_w.exp() + log_w - target) / (log_w.exp() + 1)
+    return log_w.exp() / rate
+
+
+@dataclass(eq=False, repr=False)
+class FisherS(NeighborEstimator):
+    """Fisher separability (Albergante et al., 2019). Its time grows with queries times points.
+
+    The data are whitened and put on the unit sphere, where ``y`` is inseparable from ``x`` if
+    ``x . y >= alpha``. Of ``alpha = 0.6, 0.62, ..., 0.98``, the one nearest to nine tenths of the largest that
+    leaves a pair inseparable is used, as ``alpha_``. ``dimension_`` comes from the share of inseparable pairs,
+    and ``dimension_pw_`` from each point's own share, counted as at least one point.
+
+    Args:
+        condition_number: components whose variance is smaller than the largest by this factor are dropped.
+    """
+
+    condition_number: float = 10.0
+
+    _sums_over_ranks = False
+
+    def _ranks(self) -> tuple[int, int]:
+        check_choice(
+            self.metric if self.period is None else "periodic", "FisherS's metric", ("euclidean", "cosine")
+        )
+        check_number(self.condition_number, "condition_number", 1)
+        return 2, 2
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        device = hood.distances.device
+        points = hood.space.prepare(hood.points, device)
+        present = hood.valid if hood.rows is None else hood.valid.new_ones(len(points))
+        directions = whitened_directions(points, present, self.condition_number)
+        rows = torch.arange(points.shape[-2], device=device) if hood.rows is None else hood.rows
+        parts = [rows[part] for part in chunks(len(rows), 8 * present.numel(), device)]
+
+        def cosines(part: Tensor) -> Tensor:
+            tile = directions[..., part, :] @ directions.mT
+            return tile.scatter_(-1, part[:, None].expand(*tile.shape[:-1], 1), 0)
+
+        alphas = torch.linspace(0.6, 0.98, 20, dtype=torch.float64, device=device)
+        closest = torch.stack([cosines(part).amax((-2, -1)) for part in parts]).amax(0)
+        if (closest < alphas[0]).any():
+            raise ValueError(
+                f"FisherS finds every pair of the {int(hood.n_points.min())} sample(s) separable: they are too "
+                "few for their dimension. Use torchid.estimate."
+            )
+        largest = (alphas * (alphas <= closest[..., None])).amax(-1, keepdim=True)
+        alpha = alphas[(alphas - 0.9 * largest).abs().argmin(-1)]
+        counts = torch.cat([cosines(part).ge_(alpha[..., None, None]).sum(-1) for part in parts], -1)
+        others = hood.n_points - 1
+        dimension = sphere_dimension(masked_mean(counts, hood.valid) / others, alpha)
+        each = sphere_dimension(counts.clamp_min(1) / others[..., None], alpha[..., None])
+        return per_point(hood, each, group, dimension) | {"alpha": alpha}

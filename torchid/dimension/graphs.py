@@ -1,0 +1,137 @@
+"""Estimators from the growth of a graph's length with the number of points.
+
+On ``n`` points of dimension ``d`` the edges of a neighbour graph or a spanning tree, raised to a power ``p``,
+have a mean proportional to ``n^(-p / d)``. Subsamples reuse the neighbours of the one search.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import NeighborEstimator, check_ties
+from torchid.dimension.ratios import masked_mean
+from torchid.distributed import Group
+from torchid.inputs import check_count, check_number
+from torchid.neighbors import Neighborhood
+
+_SIZES = 8
+_TREE_NEIGHBORS = 24
+
+
+def growth_dimension(sizes: Tensor, mean_edges: Tensor, power: float) -> Tensor:
+    """``-power`` over the slope of ``log mean_edges`` on ``log sizes``: ``(..., samples) -> (...)``."""
+    x = sizes.log() - sizes.log().mean(-1, keepdim=True)
+    return -power * x.square().sum(-1) / (x * mean_edges.log()).sum(-1)
+
+
+def thinned_edges(edges: Tensor, k: int, shares: Tensor) -> Tensor:
+    """The expected mean of the first ``k`` survivors among ``(..., ranks)`` edges: ``(..., shares)``.
+
+    When each point survives with chance ``p``, rank ``j`` is among them if it survives and fewer than ``k``
+    of the ``j - 1`` before it do.
+    """
+    before = torch.arange(edges.shape[-1], dtype=edges.dtype, device=edges.device)[:, None]
+    i, p = before.T[:, :k], shares[:, None, None]
+    ways = (before + 1).lgamma() - (i + 1).lgamma() - (before - i + 1).lgamma()
+    weights = (ways + i * p.log() + torch.xlogy((before - i).clamp_min(0), 1 - p)).exp().sum(-1)
+    return edges @ (weights / weights.sum(-1, keepdim=True)).T
+
+
+def spanning_forest(first: Tensor, second: Tensor, n_nodes: int) -> Tensor:
+    """The positions of a minimum spanning forest's edges among ``(edges,)`` ends, listed shortest first.
+
+    Boruvka's method: every component takes its shortest outgoing edge, so their number halves in each round.
+    """
+    positions, chosen = torch.arange(len(first), device=first.device), [first[:0]]
+    nodes = torch.arange(n_nodes, device=first.device)
+    while len(first):
+        order = torch.arange(len(first), device=first.device)
+        best = torch.full_like(nodes, len(first)).scatter_reduce_(0, first, order, "amin")
+        best.scatter_reduce_(0, second, order, "amin")
+        edge = best.clamp_max(len(first) - 1)
+        parents = (first[edge] + second[edge] - nodes).where(best < len(first), nodes)
+        # Two components that chose each other share one edge; the lower becomes the root.
+        parents = nodes.where((parents[parents] == nodes) & (nodes < parents), parents)
+        chosen.append(positions[edge[parents != nodes]])
+        while not torch.equal(ancestors := parents[parents], parents):
+            parents = ancestors
+        first, second = parents.index_select(0, first), parents.index_select(0, second)
+        outgoing = (first != second).nonzero()[:, 0]
+        first, second, positions = (values.index_select(0, outgoing) for values in (first, second, positions))
+    return torch.cat(chosen)
+
+
+@dataclass(eq=False, repr=False)
+class KNNGraph(NeighborEstimator):
+    """The growth of the ``k``-neighbour graph's length (Costa and Hero, 2004), from a quarter of the points to all.
+
+    scikit-dimension bootstraps a few tiny samples and rounds to a whole number. Here the length is averaged
+    over all subsamples exactly, so the estimate is not random, and it is not rounded.
+    """
+
+    k: int = 2
+    power: float = 1.0
+
+    def _ranks(self) -> tuple[int, int]:
+        return 4 * check_count(self.k, "k") + 24, 2 * self.k + 2
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("KNNGraph", hood.distances[..., : 2 * self.k], hood.valid, group)
+        power = check_number(self.power, "power", 0, 8)
+        edges = masked_mean(hood.distances.mT**power, hood.valid[..., None, :], group)
+        shares = torch.logspace(-2, 0, _SIZES, base=2, dtype=edges.dtype, device=edges.device)
+        return {"dimension": growth_dimension(shares, thinned_edges(edges, self.k, shares), power)}
+
+
+@dataclass(eq=False, repr=False)
+class PH(NeighborEstimator):
+    """The persistent-homology dimension (Adams et al., 2020; Birdal et al., 2021), from half the points to all.
+
+    The lifetimes of degree-0 persistence are the edges of the minimum spanning tree. scikit-dimension builds
+    it on the full distance matrix. Here it spans the graph of 24 neighbours, which holds the same edges except
+    for bridges between separate clusters; those don't shrink with more points, and would inflate the estimate.
+
+    Args:
+        power: the exponent of the lifetimes.
+        n_subsamples: how many random subsamples to fit.
+    """
+
+    power: float = 1.0
+    n_subsamples: int = 32
+
+    _sums_over_ranks = False
+
+    def _ranks(self) -> tuple[int, int]:
+        if self.max_queries is not None:
+            raise ValueError("PH spans all the points, so it takes no max_queries; pass a subsample instead.")
+        return _TREE_NEIGHBORS, 5
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("PH", hood.distances[..., :2], hood.valid)
+        power, device = check_number(self.power, "power", 0, 8), hood.distances.device
+        valid = hood.valid.view(-1, hood.valid.shape[-1])
+        n_clouds, n_rows = valid.shape
+        nodes = torch.arange(valid.numel(), device=device).view(n_clouds, n_rows, 1)
+        ends = hood.indices.view(n_clouds, n_rows, -1) + nodes[:, :1]
+        lengths = hood.distances.view_as(ends)
+        # Of an edge that both its ends list, one copy is enough.
+        once = valid[..., None] & ((nodes < ends) | (lengths >= lengths[..., -1].flatten()[ends]))
+        lengths, order = lengths[once].sort()
+        first, second = nodes.expand_as(ends)[once][order], ends[once][order]
+
+        generator = self._generator()
+        shares = torch.linspace(0.5, 1, check_count(self.n_subsamples, "n_subsamples", 2))
+        sizes = (valid.sum(1, keepdim=True) * shares.to(device)).ceil().double()
+        means = []
+        for size in sizes.T:
+            # One order of the rows serves every cloud, so that a batch equals a loop.
+            shuffle = torch.randperm(n_rows, generator=generator).to(device)
+            kept = (valid[:, shuffle].cumsum(1) <= size[:, None])[:, shuffle.argsort()].flatten()
+            inside = (kept[first] & kept[second]).nonzero()[:, 0]
+            tree = inside[spanning_forest(first[inside], second[inside], valid.numel())]
+            edges = torch.stack([lengths[tree] ** power, torch.ones_like(lengths[tree])], 1)
+            sums = edges.new_zeros(n_clouds, 2).index_put_((first[tree] // n_rows,), edges, accumulate=True)
+            means.append(sums[:, 0] / sums[:, 1])
+        return {"dimension": growth_dimension(sizes, torch.stack(means, 1), power).view(hood.n_points.shape)}

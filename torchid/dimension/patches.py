@@ -1,0 +1,108 @@
+"""The geometry inside neighbourhoods: inner products and spectra of a point's offsets to its neighbours.
+
+Everything is float64, which TF32 and autocast leave alone, and comes from differences or from distances, so
+that an offset of the data costs no precision.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.memory import chunks, require
+from torchid.neighbors import Neighborhood, Space
+
+
+def eigenvalues(matrices: Tensor) -> Tensor:
+    """``(..., n)`` eigenvalues of symmetric ``(..., n, n)`` matrices, largest first."""
+    return torch.linalg.eigvalsh(matrices).flip(-1)
+
+
+def centred(gram: Tensor) -> Tensor:
+    """The ``(..., k, k)`` inner products of the same vectors less their mean."""
+    means = gram.mean(-1, keepdim=True)
+    return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
+
+
+def scatter_spectrum(vectors: Tensor) -> Tensor:
+    """The squared singular values of ``(..., n, features)`` vectors, through the smaller Gram matrix."""
+    return eigenvalues(
+        vectors.mT @ vectors if vectors.shape[-1] < vectors.shape[-2] else vectors @ vectors.mT
+    )
+
+
+@dataclass(frozen=True)
+class Patches:
+    """``(patches,)`` centres with ``(patches, k)`` members each, as rows of the flattened ``source``."""
+
+    source: Tensor
+    space: Space
+    centres: Tensor
+    members: Tensor
+
+    @classmethod
+    def of(cls, hood: Neighborhood) -> "Patches":
+        """The neighbourhood of every query, cloud after cloud."""
+        members, n_rows = hood.indices, hood.source.shape[-2]
+        centres = torch.arange(members.shape[-2], device=members.device) if hood.rows is None else hood.rows
+        if hood.kept is not None:
+            centres, members = hood.kept[centres], hood.kept[members]
+        starts = n_rows * torch.arange(hood.n_points.numel(), device=members.device)[:, None]
+        members = members.reshape(len(starts), -1) + starts
+        source = hood.source.detach().flatten(0, -2)
+        return cls(source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]))
+
+    def map(self, function: Callable[["Patches"], Tensor]) -> Tensor:
+        """``function`` of a few patches at a time, joined along the first axis."""
+        k, device = self.members.shape[1], self.members.device
+        size = 8 * k * (3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1]))
+        require(2 * size, f"The geometry of {k:,} neighbours", device)
+        parts = chunks(len(self.centres), size, device)
+        return torch.cat(
+            [function(Patches(self.source, self.space, self.centres[p], self.members[p])) for p in parts]
+        )
+
+    def data(self, rows: Tensor) -> Tensor:
+        """``(patches, n, features)`` points of ``(patches, n)`` rows, or their distances if precomputed."""
+        at = rows.to(self.source.device)
+        if self.space.metric == "precomputed":
+            return self.source[at[:, :, None], at[:, None] % self.source.shape[1]].to(rows.device)
+        return self.source.index_select(0, at.flatten()).view(*rows.shape, -1).to(rows.device)
+
+    def _has_coordinates(self) -> bool:
+        return self.space.metric not in ("precomputed", "hamming")
+
+    def _offsets(self) -> Tensor:
+        ends, start = (
+            self.space.prepare(self.data(rows), rows.device).double()
+            for rows in (self.members, self.centres[:, None])
+        )
+        offsets = ends.sub_(start)
+        if self.space.period is not None:
+            sides = self.space.sides(offsets)
+            offsets -= (offsets / sides).round() * sides.nan_to_num(posinf=0.0)
+        return offsets
+
+    def gram(self) -> Tensor:
+        """``(patches, k, k)`` inner products of the offsets from each centre to its members."""
+        if self._has_coordinates():
+            offsets = self._offsets()
+            return offsets @ offsets.mT
+        data = self.data(torch.cat([self.centres[:, None], self.members], 1)).double()
+        # A Hamming distance is the squared Euclidean distance between one-hot codes.
+        squares = data.square() if self.space.metric == "precomputed" else torch.cdist(data, data, 0)
+        return (squares[:, 1:, :1] + squares[:, :1, 1:] - squares[:, 1:, 1:]) / 2
+
+    def spectrum(self) -> Tensor:
+        """``(patches, at most k)`` eigenvalues, largest first, of the members' scatter about their mean."""
+        if not self._has_coordinates():
+            return eigenvalues(centred(self.gram()))
+        offsets = self._offsets()
+        return scatter_spectrum(offsets.sub_(offsets.mean(1, keepdim=True)))
+
+
+def map_patches(hood: Neighborhood, function: Callable[[Patches], Tensor]) -> Tensor:
+    """``function`` of every query's patch: ``(..., queries, *its shape)``."""
+    values = Patches.of(hood).map(function)
+    return values.view(hood.valid.shape + values.shape[1:])

@@ -1,0 +1,23 @@
+"""Any estimator as a local one."""
+
+from typing import Any
+
+from sklearn.base import clone
+
+from torchid.dimension.base import DimensionEstimator
+from torchid.dimension.patches import map_patches
+from torchid.inputs import ArrayLike, Output
+from torchid.neighbors import neighborhood
+
+
+def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
+    """Fit a copy of ``estimator`` to the ``k`` neighbours of every point, many patches at a time.
+
+    ``(..., points, features) -> (..., points)``. The neighbours are found with the estimator's metric.
+    """
+    local, settings = clone(estimator), estimator.get_params()
+    hood = neighborhood(
+        X, k, **{name: settings[name] for name in ("metric", "period", "device") if name in settings}
+    )
+    values = map_patches(hood, lambda patches: local.fit(patches.data(patches.members)).dimension_)
+    return Output.like(X)(hood.per_input(values))

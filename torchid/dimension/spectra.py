@@ -1,0 +1,152 @@
+"""Dimensions read from the eigenvalues of a covariance matrix: of all the data, or of each neighbourhood."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import DimensionEstimator, NeighborEstimator, per_point, ranks
+from torchid.dimension.patches import eigenvalues, map_patches, scatter_spectrum
+from torchid.distributed import Group
+from torchid.inputs import ArrayLike, Device, check_choice, check_number
+from torchid.memory import chunks, require
+from torchid.neighbors import Neighborhood, Neighbors
+from torchid.neighbors.api import open_cloud
+
+RULES = ("fukunaga_olsen", "variance", "max_gap", "kaiser", "broken_stick", "fan", "participation_ratio")
+# Eigenvalues this far below the largest are rounding error of float32 data.
+_ROUNDING = 1e-12
+
+
+def _leading(holds: Tensor) -> Tensor:
+    """How many of the first entries hold."""
+    return holds.cumprod(-1).sum(-1)
+
+
+def spectrum_dimension(
+    spectrum: Tensor, rule: str = "fukunaga_olsen", threshold: float | None = None
+) -> Tensor:
+    """The dimension that a rule (see `PCA`) reads from eigenvalues, largest first: ``(..., n) -> (...)``."""
+    shares = spectrum.clamp_min(_ROUNDING * spectrum[..., :1])
+    shares = shares / shares.sum(-1, keepdim=True)
+    n = shares.shape[-1]
+    if rule == "participation_ratio":
+        return 1 / shares.square().sum(-1)
+    if rule == "fukunaga_olsen":
+        count = (shares > (threshold or 0.05) * shares[..., :1]).sum(-1)
+    elif rule == "variance":
+        count = 1 + (shares.cumsum(-1)[..., :-1] < (threshold or 0.95)).sum(-1)
+    elif rule == "max_gap":
+        count = (shares.roll(1, -1) / shares).argmax(-1)
+    elif rule == "kaiser":
+        count = (shares > 1 / n).sum(-1)
+    elif rule == "broken_stick":
+        pieces = (1 / torch.arange(n, 0, -1, dtype=shares.dtype, device=shares.device)).cumsum(0).flip(0) / n
+        count = _leading(shares >= pieces)
+    else:
+        tail = shares.cumsum(-1) > 0.95
+        signal = shares - (shares * tail).sum(-1, keepdim=True) / tail.sum(-1, keepdim=True)
+        enough = signal.cumsum(-1) / signal.sum(-1, keepdim=True) > (threshold or 0.8)
+        count = 1 + _leading(~(enough[..., :-1] | (signal[..., :-1] / signal[..., 1:] > 10)))
+    return count.clamp_min(1).to(shares.dtype).masked_fill(shares[..., 0].isnan(), torch.nan)
+
+
+def covariance_spectrum(points: Tensor, mask: Tensor | None, device: torch.device) -> Tensor:
+    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``, read in chunks."""
+    n_clouds, n_points, n_features = points.shape
+    require(24 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", device)
+    weights = torch.ones(n_clouds, n_points, 1, device=device) if mask is None else mask[..., None].float()
+    count = weights.sum(1, keepdim=True, dtype=torch.float64)
+    # Sums about a point of the data don't cancel, however far the data lie from the origin.
+    origin = points[torch.arange(n_clouds), weights.argmax(1)[:, 0].cpu()][:, None].to(device, torch.float64)
+
+    def shifted(rows: slice) -> Tensor:
+        part = points[:, rows].to(device) - origin
+        return part if mask is None else part.mul_(weights[:, rows])
+
+    if n_features > n_points:
+        vectors = shifted(slice(None))
+        return scatter_spectrum(vectors - weights * vectors.sum(1, keepdim=True) / count) / (count[:, 0] - 1)
+    sums, scatter = torch.zeros_like(origin), origin.new_zeros(n_clouds, n_features, n_features)
+    for rows in chunks(n_points, 32 * n_clouds * n_features, device):
+        part = shifted(rows)
+        sums += part.sum(1, keepdim=True)
+        scatter.baddbmm_(part.mT, part)
+    return eigenvalues(scatter - sums.mT * sums / count) / (count[:, 0] - 1)
+
+
+def _check_rule(rule: str, threshold: float | None) -> None:
+    check_choice(rule, "rule", RULES)
+    if threshold is not None:
+        check_number(threshold, "threshold", 0, 1)
+
+
+@dataclass(eq=False, repr=False)
+class PCA(DimensionEstimator):
+    """The dimension of the linear subspace that holds the data. Repeated rows count as weights.
+
+    Where a rule keeps no component scikit-dimension answers 0, and this answers 1.
+
+    Args:
+        rule: ``"fukunaga_olsen"`` counts the eigenvalues above ``threshold`` (0.05) times the largest;
+            ``"variance"`` those needed for the share ``threshold`` (0.95) of the variance; ``"max_gap"`` those
+            before the largest ratio of two in a row; ``"kaiser"`` those above the mean; ``"broken_stick"``
+            the leading ones that exceed a randomly broken stick's pieces; ``"fan"`` subtracts the noise
+            level and stops at a tenfold gap or at the share ``threshold`` (0.8); ``"participation_ratio"``
+            is ``sum(v)^2 / sum(v^2)``.
+
+    Attributes:
+        dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.
+        explained_variance_: ``(..., min(points, features))``.
+    """
+
+    rule: str = "fukunaga_olsen"
+    _: KW_ONLY
+    threshold: float | None = None
+    device: Device = None
+
+    def fit(self, X: ArrayLike, y: None = None, *, mask: ArrayLike | None = None) -> Self:
+        """``mask``, of shape ``(..., points)``, is true for the rows that belong to each cloud."""
+        _check_rule(self.rule, self.threshold)
+        data, mask = (X.points, X.mask if mask is None else mask) if isinstance(X, Neighbors) else (X, mask)
+        points, cloud = open_cloud(data, "euclidean", None, mask, self.device, "auto", None)
+        spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device).view(*points.shape[:-2], -1)
+        if not (spectrum[..., 0] > 0).all():
+            raise ValueError(f"PCA needs 2 distinct rows, but X has n_samples={points.shape[-2]}, all equal.")
+        dimension = spectrum_dimension(spectrum, self.rule, self.threshold)
+        return self._publish(X, points, {"dimension": dimension, "explained_variance": spectrum.clamp_min(0)})
+
+
+class ParticipationRatio(PCA):
+    """``sum(v)^2 / sum(v^2)`` over the principal variances ``v``: how many directions share the variance."""
+
+    def __init__(self, *, device: Device = None) -> None:
+        self.device = device
+
+    rule = "participation_ratio"
+
+
+@dataclass(eq=False, repr=False)
+class LocalPCA(NeighborEstimator):
+    """`PCA` of each point's ``k`` neighbours as ``dimension_pw_``, and their mean.
+
+    ``k=None`` takes 100 neighbours, or all the other points if fewer.
+    """
+
+    k: int | None = None
+    rule: str = "fukunaga_olsen"
+    _: KW_ONLY
+    threshold: float | None = None
+
+    _sums_over_ranks = False
+
+    def _ranks(self) -> tuple[int, int]:
+        _check_rule(self.rule, self.threshold)
+        return ranks(self.k)
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        values = map_patches(
+            hood, lambda some: spectrum_dimension(some.spectrum(), self.rule, self.threshold)
+        )
+        return per_point(hood, values, group)

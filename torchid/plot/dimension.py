@@ -1,0 +1,65 @@
+"""Figures of the dimension estimators."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from sklearn.utils.validation import check_is_fitted
+
+from torchid.dimension.ratios import ordered_ratios
+from torchid.inputs import as_tensor
+from torchid.plot.common import axes, to_numpy
+
+_MAX_MARKERS = 2000
+
+
+def plot_line_fit(twonn: Any, ax: Any = None) -> Any:
+    """The ratios of a fitted `TwoNN` against its line. They follow the line where one Pareto law holds."""
+    check_is_fitted(twonn)
+    if twonn.log_ratios_.ndim > 1:
+        raise ValueError("The line fit is drawn for one cloud; this TwoNN was fitted to a batch.")
+    log_mu = as_tensor(twonn.log_ratios_[twonn.valid_])
+    x, y = (to_numpy(values)[:-1] for values in ordered_ratios(log_mu, discard=0)[:2])
+    # Even steps in y thin the dense start of the curve and keep its whole tail.
+    shown = np.unique(np.searchsorted(y, np.linspace(0, y[-1], _MAX_MARKERS)))
+    kept = shown < int(len(log_mu) * (1 - twonn.discard_fraction_))
+    dimension, (low, high) = float(twonn.dimension_), to_numpy(twonn.interval_)
+    ax = axes(ax)
+    ax.plot(x[shown[kept]], y[shown[kept]], ".", color="C0", markersize=4, label="ratios")
+    if not kept.all():
+        ax.plot(x[shown[~kept]], y[shown[~kept]], ".", color="0.7", markersize=4, label="set aside")
+    label = f"d = {dimension:.2f} ({low:.2f} to {high:.2f})"
+    ax.plot([0, y[-1] / dimension], [0, y[-1]], color="C1", linewidth=1.2, label=label)
+    ax.set(xlabel=r"$\log \mu$", ylabel=r"$-\log(1 - F(\mu))$", title="TWO-NN line fit")
+    ax.legend(loc="lower right")
+    return ax
+
+
+def plot_scales(fitted: Any, ax: Any = None) -> Any:
+    """Dimension against scale, for an `Estimate`, a `Scales`, or a fitted `Gride` or `Decimation`.
+
+    Noise raises the left end, and curvature and edges move the right; a plateau between them is the dimension.
+    """
+    scales = getattr(fitted, "scales", None) or getattr(fitted, "scales_", fitted)
+    if not hasattr(scales, "radii"):
+        check_is_fitted(fitted)
+        raise ValueError(f"{type(fitted).__name__} has no curve over scales.")
+    radii, dimensions = (
+        to_numpy(v).reshape(-1, len(scales.ranks)) for v in (scales.radii, scales.dimensions)
+    )
+    intervals = to_numpy(scales.intervals).reshape(*radii.shape, 2)
+    ax = axes(ax)
+    for x, y, band in zip(radii, dimensions, intervals, strict=True):
+        (line,) = ax.plot(x, y, "o-", markersize=4, label="distance ratios")
+        ax.fill_between(x, *band.T, color=line.get_color(), alpha=0.2, linewidth=0)
+    if hasattr(fitted, "notes"):
+        ax.axhline(float(fitted.dimension), color="C1", label=f"estimate: {float(fitted.dimension):.3g}")
+        ax.axhspan(*to_numpy(fitted.interval), color="C1", alpha=0.15, linewidth=0)
+        ax.legend()
+    ax.set(xscale="log", xlabel="neighbourhood radius", ylabel="dimension", title="Dimension by scale")
+    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    if radii.max() < 100 * radii.min():
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        ax.xaxis.set_minor_formatter(NullFormatter())
+    return ax
