@@ -98,7 +98,7 @@ class ElasticEstimator(Estimator):
         points = check_points(X, allow_nan=True, group=group)
         with together(group):
             self._check_features(X, points, reset=reset)
-            weights = _check_weights(sample_weight, len(points))
+            weights = check_weights(sample_weight, len(points))
             device = resolve_device(self.device, points)
         return Cloud(points, weights, device, group, span=reset and self._starts_in_span())
 
@@ -134,6 +134,10 @@ class ElasticEstimator(Estimator):
                 f"The energy was still falling after max_iter={self.max_iter} steps; raise max_iter or tol."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+    def _trimmed(self, squared: Tensor) -> Tensor:
+        """Which of these squared distances are beyond the trimming radius."""
+        return squared > (self.trimming_radius_ or math.inf) ** 2
 
     def _locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mesh's vertices, and each point's corners, weights and squared distance on it."""
@@ -175,7 +179,7 @@ class ElasticEstimator(Estimator):
         return tags
 
 
-def _check_weights(sample_weight: ArrayLike | None, n_points: int) -> Tensor | None:
+def check_weights(sample_weight: ArrayLike | None, n_points: int) -> Tensor | None:
     """Unlike `inputs.as_weights`, this lets one rank's shard have no weight."""
     if sample_weight is None:
         return None
@@ -198,15 +202,17 @@ def check_indices(values: ArrayLike, name: str, n_nodes: int, columns: int | Non
             f"{name} must be integers of shape {('n', *shape)}; got {index.dtype} {index.shape}."
         )
     if index.min() < 0 or index.max() >= n_nodes:
-        raise ValueError(f"{name} must name nodes 0 to {n_nodes - 1}; got {index.min()} to {index.max()}.")
+        raise ValueError(f"{name} must lie in 0 to {n_nodes - 1}; got {index.min()} to {index.max()}.")
     if columns and (np.diff(np.sort(index, 1)) == 0).any():
         raise ValueError(f"A row of {name} names the same node twice.")
     return index.astype(np.int64)
 
 
-def check_nodes(nodes: ArrayLike, name: str, n_features: int) -> Tensor:
+def check_nodes(nodes: ArrayLike, name: str, n_features: int, n_nodes: int | None = None) -> Tensor:
     """Validated ``(nodes, features)`` positions that a user gave."""
     positions = check_points(nodes, name=name).detach().double()
     if positions.shape[1] != n_features:
         raise ValueError(f"{name} has {positions.shape[1]} features, but X has {n_features}.")
+    if n_nodes not in (None, len(positions)):
+        raise ValueError(f"{name} must have a row for each of the {n_nodes} nodes; got {len(positions)}.")
     return positions

@@ -172,7 +172,8 @@ class Locator:
         device, (size, n_features) = self.vertices.device, self.vertices.shape
         dtype = screening_type(points, device, points.numel() * size, self.resolution)
         duals: dict[int, Tensor] = {}
-        results = []
+        empty = self.vertices.new_zeros(0, len(self.fans) + 1, dtype=dtype)
+        results = [(empty[:, 0], empty.long(), empty)]
         for part in chunks(len(points), 2 * size + 8 * n_features + 200 * len(self.fans) ** 2, device):
             values = (points[part].detach().to(device).double() - self.centre).div_(self.scale).to(dtype)
             missing = bool(values.sum().isnan())

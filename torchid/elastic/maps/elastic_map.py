@@ -122,9 +122,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         if self.init is None:
             nodes = lattice.start(axes * spreads[:, None])
         else:
-            nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features))
-            if len(nodes) != size:
-                raise ValueError(f"init has {len(nodes)} rows, but the map has {size} nodes.")
+            nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features, size))
         cells = summarize(cloud, axes, max(_MIN_CELLS, _CELLS_PER_NODE * size))
         radius = self._radius(cloud, cells)
 
@@ -132,15 +130,20 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         # A trimmed map can't feel distant points, so it finds the data first and then narrows its radius.
         path = [(stage, math.inf) for stage in springs]
         path += [(springs[-1], radius * factor) for factor in (4, 2, 1.4, 1) if radius < math.inf]
-        for stage, reach in path:
-            nodes = Problem(cells, stage, size, reach).relax(nodes, self.tol, self.max_iter).nodes
-        problem = Problem(cloud, springs[-1], size, radius)
         if self.solver == "em":
-            fit = problem.relax(nodes, self.tol, self.max_iter, self.progress)
+            for stage, reach in path:
+                nodes = Problem(cells, stage, size, reach).relax(nodes, self.tol, self.max_iter).nodes
+            fit = Problem(cloud, springs[-1], size, radius).relax(
+                nodes, self.tol, self.max_iter, self.progress
+            )
         else:
             generator = make_generator(self.random_state, cloud.device)
             generator.manual_seed(generator.initial_seed() + rank(cloud.group))
-            fit = problem.descend(nodes, self.tol, self.max_iter, batch_size, generator)
+            for stage, reach in path:
+                fit = Problem(cloud, stage, size, reach).descend(
+                    nodes, self.tol, self.max_iter, batch_size, generator
+                )
+                nodes = fit.nodes
         self._keep(fit, cloud, radius, output)
         self.lattice_, self.schedule_ = lattice, stages
         self.edges_, self.coordinates_ = (

@@ -1,0 +1,32 @@
+"""Principal graphs: elastic curves, circles and trees grown by topological grammars."""
+
+from torchid.elastic.graphs.estimators import PrincipalCircle, PrincipalCurve, PrincipalGraph, PrincipalTree
+from torchid.elastic.graphs.fitted import Ensemble
+from torchid.elastic.graphs.grammar import (
+    NEW,
+    AddNode,
+    BisectEdge,
+    ContractEdge,
+    Graph,
+    RemoveLeaf,
+    Rewrites,
+    SlideEdge,
+    tree_grammar,
+)
+
+__all__ = [
+    "NEW",
+    "AddNode",
+    "BisectEdge",
+    "ContractEdge",
+    "Ensemble",
+    "Graph",
+    "PrincipalCircle",
+    "PrincipalCurve",
+    "PrincipalGraph",
+    "PrincipalTree",
+    "RemoveLeaf",
+    "Rewrites",
+    "SlideEdge",
+    "tree_grammar",
+]

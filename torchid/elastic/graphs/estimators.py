@@ -1,0 +1,270 @@
+"""Principal curves, circles, trees and graphs: a grammar and a starting graph each."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from torch import Tensor
+
+from torchid.elastic.assignment import closeness
+from torchid.elastic.base import check_indices, check_nodes
+from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.graphs.complexity import describe, knee
+from torchid.elastic.graphs.fitted import FittedGraph
+from torchid.elastic.graphs.grammar import BisectEdge, ContractEdge, Operation, tree_grammar
+from torchid.elastic.graphs.search import Search, Stage
+from torchid.elastic.graphs.structure import adjacency, degrees
+from torchid.elastic.summary import neighborhood_radii, principal_axes, summarize
+from torchid.inputs import ArrayLike, Device, Output, check_count, check_number
+from torchid.memory import require
+from torchid.progress import progress_bar
+
+_AUTO_NODES = 60
+_UNTRIMMED_NODES = 12
+_MIN_CELLS, _MIN_TRIMMED_CELLS = 256, 1024
+
+
+class PrincipalTree(FittedGraph):
+    """An elastic tree, grown node by node by a topological grammar. Nothing in the fit is random.
+
+    The shape is searched for on a summary of the data, and the nodes are then fitted to every row.
+
+    Args:
+        n_nodes: The number of nodes, or ``"auto"`` for the knee of the energy on the way to 60.
+        stretch, bend: The moduli lambda of the edges and mu of the stars.
+        trimming_radius: Points farther than this from every node pull on none. ``"auto"`` picks one. A
+            trimmed graph starts where the data are densest.
+        branching_penalty: When graphs are compared, an edge's lambda is raised by this much for each edge
+            beyond two at its busier end.
+        init_nodes, init_edges: A starting graph: ``(nodes, features)`` positions and ``(edges, 2)`` indices.
+            Without edges, a tree joins the nodes by their shortest tree, and a curve or circle in order.
+        fixed_nodes: Indices into ``init_nodes`` of nodes that never move. They come first in ``nodes_``.
+        tol, max_iter: The last EM ends when a step lowers the energy by less than ``tol`` of it.
+
+    Attributes:
+        history_: Lists with an entry for each step of growth, measured on the summary: ``n_nodes``, ``energy``,
+            ``variance_explained``, the ``geometric``, ``structural`` and ``construction`` complexities, and a
+            ``barcode`` that counts the forks of each degree.
+
+    See `FittedGraph` for the other attributes and the methods.
+    """
+
+    def __init__(
+        self,
+        n_nodes: int | str = 30,
+        *,
+        stretch: float = 0.01,
+        bend: float = 0.1,
+        trimming_radius: float | str | None = None,
+        branching_penalty: float = 0.0,
+        init_nodes: ArrayLike | None = None,
+        init_edges: ArrayLike | None = None,
+        fixed_nodes: ArrayLike | None = None,
+        tol: float = 1e-4,
+        max_iter: int = 300,
+        device: Device = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_nodes = n_nodes
+        self.stretch = stretch
+        self.bend = bend
+        self.trimming_radius = trimming_radius
+        self.branching_penalty = branching_penalty
+        self.init_nodes = init_nodes
+        self.init_edges = init_edges
+        self.fixed_nodes = fixed_nodes
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+        self.progress = progress
+
+    def _grammar(self) -> Sequence[Operation]:
+        return tree_grammar()
+
+    def _join(self, nodes: Tensor) -> np.ndarray:
+        """The edges of starting nodes that came without any."""
+        # Adding 1 leaves the shortest tree as it is, and keeps coincident nodes joined.
+        return np.column_stack(
+            minimum_spanning_tree(np.triu(torch.cdist(nodes, nodes).numpy() + 1, 1)).nonzero()
+        )
+
+    def _accepts(self, degree: np.ndarray) -> bool:
+        """Whether a connected graph with these degrees is of this kind."""
+        return degree.sum() == 2 * len(degree) - 2
+
+    def _first_nodes(self, cells: Rows, axes: Tensor, radius: float) -> Tensor:
+        """Two nodes on the first principal axis: of all the data, or if trimmed, of its densest region."""
+        centre, step = torch.zeros_like(axes[0]), axes[0]
+        if radius < math.inf:
+            assert cells.weights is not None
+            rows, size = cells.take(slice(None)), cells.n_features
+            centre = rows[neighborhood_radii(cells).argmin(), :size]
+            weights = cells.weights * (closeness(rows, centre[None]).mT > -(radius**2))
+            offsets = (rows[:, :size] - centre) * (weights / weights.sum().clamp(min=1e-300)).sqrt()
+            _, spreads, directions = torch.linalg.svd(offsets, full_matrices=False)
+            step = directions[0] * spreads[0] * (directions[0] @ axes.sum(0)).sign()
+        return torch.stack([centre - step, centre + step])
+
+    def _starts_in_span(self) -> bool:
+        return self.init_nodes is None
+
+    def _start(
+        self, cloud: Cloud, cells: Rows, axes: Tensor, radius: float
+    ) -> tuple[Tensor, np.ndarray, int]:
+        """The starting nodes, with the fixed ones first; the edges; and the number of fixed nodes."""
+        if self.init_nodes is not None:
+            nodes = cloud.encode(check_nodes(self.init_nodes, "init_nodes", cloud.n_features)).cpu()
+        elif self.init_edges is None and self.fixed_nodes is None:
+            nodes = self._first_nodes(cells, axes, radius).cpu()
+        else:
+            raise ValueError("init_edges and fixed_nodes are indices into init_nodes, which was not given.")
+        size = len(nodes)
+        edges = (
+            self._join(nodes)
+            if self.init_edges is None
+            else check_indices(self.init_edges, "init_edges", size, 2)
+        )
+        edges = np.unique(np.sort(edges, 1), axis=0)
+        if connected_components(adjacency(edges, size))[0] > 1 or not self._accepts(degrees(edges, size)):
+            raise ValueError(
+                f"The starting graph must be connected, and of the shape of a {type(self).__name__}."
+            )
+        wanted = (
+            [] if self.fixed_nodes is None else check_indices(self.fixed_nodes, "fixed_nodes", size).tolist()
+        )
+        order = list(dict.fromkeys([*wanted, *range(size)]))
+        return nodes[order], np.argsort(order)[edges], len(set(wanted))
+
+    def _open(self, search: Search, stage: Stage, n_nodes: int) -> list[Stage]:
+        """The first stages of the search."""
+        return [stage]
+
+    def _fit(self, cloud: Cloud, output: Output) -> None:
+        automatic = isinstance(self.n_nodes, str) and self.n_nodes == "auto"
+        n_nodes = _AUTO_NODES if automatic else check_count(self.n_nodes, 'n_nodes, unless "auto",', 2)
+        stretch, bend, penalty = (
+            check_number(getattr(self, name), name, allow_low=True)
+            for name in ("stretch", "bend", "branching_penalty")
+        )
+        # Cells in many dimensions are coarser, so more are needed to guide the search equally well.
+        least = _MIN_CELLS if self.trimming_radius is None else _MIN_TRIMMED_CELLS
+        n_cells = max(least, n_nodes * min(32, 6 + 2 * cloud.n_features))
+        n_bytes = n_nodes * (800 * n_nodes + 100 * min(n_cells, cloud.n_points) + 1000 * cloud.width)
+        require(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
+        axes, spreads = principal_axes(cloud, 3)
+        cells = summarize(cloud, axes, n_cells)
+        radius = self._radius(cloud, cells)
+        nodes, edges, self.n_fixed_ = self._start(cloud, cells, axes * spreads[:, None], radius)
+        if len(nodes) > n_nodes:
+            raise ValueError(
+                f"n_nodes={self.n_nodes!r} is fewer than the {len(nodes)} nodes of the starting graph."
+            )
+
+        with torch.inference_mode(), progress_bar(n_nodes, "Growing", self.progress) as bar:
+            search = Search(cells, self._grammar(), stretch, bend, penalty, radius, self.n_fixed_)
+            stages = self._open(search, search.start(nodes, edges, len(edges)), n_nodes)
+            for stage in search.grow(stages[-1], n_nodes):
+                stages.append(stage)
+                bar.update(len(stage.nodes) - bar.n)
+            history = [describe(search, stage, cloud.scale) for stage in stages]
+            chosen = knee(history) if automatic else len(stages) - 1
+            stage = search.polish(stages[chosen])
+            history[chosen] = describe(search, stage, cloud.scale)
+        self.history_ = {key: [step[key] for step in history] for key in history[0]}
+        self._settle(cloud, stage.nodes, stage.edges, radius, output, move=True)
+
+
+class PrincipalCurve(PrincipalTree):
+    """An elastic curve: a `PrincipalTree` that never forks, with the same arguments."""
+
+    def _grammar(self) -> Sequence[Operation]:
+        return tree_grammar(max_degree=2)
+
+    def _join(self, nodes: Tensor) -> np.ndarray:
+        return np.arange(len(nodes) - 1)[:, None] + [0, 1]
+
+    def _accepts(self, degree: np.ndarray) -> bool:
+        return super()._accepts(degree) and degree.max() <= 2
+
+
+class PrincipalCircle(PrincipalTree):
+    """A closed elastic curve, with the arguments of `PrincipalTree`."""
+
+    def _grammar(self) -> Sequence[Operation]:
+        return [BisectEdge(), ContractEdge()]
+
+    def _join(self, nodes: Tensor) -> np.ndarray:
+        return (np.arange(len(nodes))[:, None] + [0, 1]) % len(nodes)
+
+    def _accepts(self, degree: np.ndarray) -> bool:
+        return len(degree) > 2 and bool((degree == 2).all())
+
+    def _first_nodes(self, cells: Rows, axes: Tensor, radius: float) -> Tensor:
+        angles = torch.arange(3).to(axes) * (2 * math.pi / 3)
+        return math.sqrt(2) * torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2]
+
+    def _open(self, search: Search, stage: Stage, n_nodes: int) -> list[Stage]:
+        # A circle has no leaves to feel its way along the data with, so it first finds the loop untrimmed.
+        if search.radius == math.inf or self.init_nodes is not None:
+            return [stage]
+        untrimmed = copy.copy(search)
+        untrimmed.radius = math.inf
+        stages = [untrimmed.start(stage.nodes, stage.edges, stage.n_rewrites)]
+        stages += untrimmed.grow(stages[0], min(n_nodes // 2, _UNTRIMMED_NODES))
+        return [search.start(found.nodes, found.edges, found.n_rewrites) for found in stages]
+
+
+class PrincipalGraph(PrincipalTree):
+    """An elastic graph grown by your own ``grammar`` from any connected starting graph.
+
+    ``grammar`` is a list of operations (see `torchid.elastic.graphs.grammar`), by default the tree's, which keep
+    the loops of the starting graph. The other arguments are those of `PrincipalTree`.
+    """
+
+    def __init__(
+        self,
+        n_nodes: int | str = 30,
+        *,
+        grammar: Sequence[Operation] | None = None,
+        stretch: float = 0.01,
+        bend: float = 0.1,
+        trimming_radius: float | str | None = None,
+        branching_penalty: float = 0.0,
+        init_nodes: ArrayLike | None = None,
+        init_edges: ArrayLike | None = None,
+        fixed_nodes: ArrayLike | None = None,
+        tol: float = 1e-4,
+        max_iter: int = 300,
+        device: Device = None,
+        progress: bool | None = None,
+    ) -> None:
+        super().__init__(
+            n_nodes,
+            stretch=stretch,
+            bend=bend,
+            trimming_radius=trimming_radius,
+            branching_penalty=branching_penalty,
+            init_nodes=init_nodes,
+            init_edges=init_edges,
+            fixed_nodes=fixed_nodes,
+            tol=tol,
+            max_iter=max_iter,
+            device=device,
+            progress=progress,
+        )
+        self.grammar = grammar
+
+    def _grammar(self) -> Sequence[Operation]:
+        if self.grammar is None:
+            return tree_grammar()
+        if not isinstance(self.grammar, Sequence) or not self.grammar or not all(map(callable, self.grammar)):
+            raise ValueError(
+                f"grammar must be a list of operations, such as [BisectEdge()]; got {self.grammar!r}."
+            )
+        return self.grammar
+
+    def _accepts(self, degree: np.ndarray) -> bool:
+        return True

@@ -1,0 +1,137 @@
+"""Topological grammars: operations that propose small rewrites of a graph.
+
+An operation is any callable that takes a `Graph` and returns `Rewrites`; a grammar is a list of them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+NEW = -1
+"""In `Rewrites.link`, the slot of the new node."""
+
+
+@dataclass
+class Graph:
+    """What an operation sees. Positions are in a centred and scaled frame: use only their affine combinations.
+
+    Attributes:
+        nodes: ``(nodes, features)`` positions.
+        adjacency: ``(nodes, nodes)`` zeros and ones.
+        centroids: The mean of each node's points; the node itself if it has none.
+        outposts: For each node, the point of its own that adds most to the energy.
+    """
+
+    nodes: np.ndarray
+    adjacency: np.ndarray
+    centroids: np.ndarray
+    outposts: np.ndarray
+
+    @cached_property
+    def degrees(self) -> np.ndarray:
+        return self.adjacency.sum(1)
+
+    @cached_property
+    def arcs(self) -> np.ndarray:
+        """``(2 edges, 2)``: each edge in both directions."""
+        return np.array(self.adjacency.nonzero()).T
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        return self.arcs[self.arcs[:, 0] < self.arcs[:, 1]]
+
+    @cached_property
+    def stems(self) -> np.ndarray:
+        """``(leaves, 2)``: each leaf and its neighbour."""
+        return self.arcs[self.degrees[self.arcs[:, 0]] == 1]
+
+
+@dataclass
+class Rewrites:
+    """One rule, and the places where it could be applied.
+
+    Attributes:
+        sites: ``(candidates, slots)`` different nodes that the rule acts on.
+        cut, link: Pairs of slots whose edge is removed, or added.
+        position: ``(candidates, features)``. If given, a node is added there; `link` calls it `NEW`.
+        merge: Whether the node in slot 0 is removed, its edges passing to the node in slot 1.
+    """
+
+    sites: np.ndarray
+    cut: Sequence[tuple[int, int]] = ()
+    link: Sequence[tuple[int, int]] = ()
+    position: np.ndarray | None = None
+    merge: bool = False
+
+
+Operation: TypeAlias = Callable[[Graph], Rewrites]
+
+
+@dataclass(frozen=True)
+class BisectEdge:
+    """Put a node in the middle of an edge."""
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        a, b = graph.edges.T
+        middle = (graph.nodes[a] + graph.nodes[b]) / 2
+        return Rewrites(graph.edges, cut=[(0, 1)], link=[(0, NEW), (1, NEW)], position=middle)
+
+
+@dataclass(frozen=True)
+class AddNode:
+    """Join a new leaf to a node that has fewer than ``max_degree`` edges.
+
+    It is tried one step beyond each leaf, at each other node's centroid, and towards each node's outpost.
+    """
+
+    max_degree: int | None = None
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        leaf, stem = graph.stems.T
+        onward = graph.centroids.copy()
+        onward[leaf] = 2 * graph.nodes[leaf] - graph.nodes[stem]
+        sites = (graph.degrees < (self.max_degree or np.inf)).nonzero()[0]
+        position = np.concatenate([onward[sites], 0.3 * graph.nodes[sites] + 0.7 * graph.outposts[sites]])
+        return Rewrites(np.concatenate([sites, sites])[:, None], link=[(0, NEW)], position=position)
+
+
+@dataclass(frozen=True)
+class RemoveLeaf:
+    """Remove a leaf."""
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        return Rewrites(graph.stems, cut=[(0, 1)], merge=True)
+
+
+@dataclass(frozen=True)
+class ContractEdge:
+    """Merge the ends of an inner edge, unless that makes a node of more than ``max_degree`` edges."""
+
+    max_degree: int | None = None
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        a, b = graph.degrees[graph.edges.T]
+        allowed = (a > 1) & (b > 1) & (a + b - 2 <= (self.max_degree or np.inf))
+        return Rewrites(graph.edges[allowed, ::-1], cut=[(0, 1)], merge=True)
+
+
+@dataclass(frozen=True)
+class SlideEdge:
+    """Move one end of an edge to a neighbouring node that has fewer than ``max_degree`` edges."""
+
+    max_degree: int | None = None
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        tail, head = graph.arcs.T
+        free = graph.adjacency[head] * (graph.degrees < (self.max_degree or np.inf)) > graph.adjacency[tail]
+        free[np.arange(len(tail)), tail] = False
+        arc, target = free.nonzero()
+        return Rewrites(np.array([tail[arc], head[arc], target]).T, cut=[(0, 1)], link=[(0, 2)])
+
+
+def tree_grammar(max_degree: int | None = None) -> list[Operation]:
+    """The operations of `PrincipalTree`."""
+    return [BisectEdge(), AddNode(max_degree), RemoveLeaf(), ContractEdge(max_degree), SlideEdge(max_degree)]

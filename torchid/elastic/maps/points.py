@@ -1,0 +1,98 @@
+"""`PrincipalPoints`: the elastic solver with no springs."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import ClusterMixin
+from torch import Tensor
+
+from torchid.elastic.assignment import closeness
+from torchid.elastic.base import ElasticEstimator, check_nodes
+from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.energy import make_springs
+from torchid.elastic.fitting import Problem
+from torchid.elastic.projection import Locator
+from torchid.elastic.summary import principal_axes, summarize
+from torchid.inputs import ArrayLike, Device, Output, check_count
+
+_CELLS_PER_NODE, _MIN_CELLS = 6, 1024
+_TRIALS = 32
+
+
+class PrincipalPoints(ClusterMixin, ElasticEstimator):
+    """k-means with weights, missing values and trimming, from a start that is not random.
+
+    Args:
+        n_nodes: The number of centres.
+        trimming_radius: Points farther than this from every centre pull on none. ``"auto"`` picks one.
+        init: ``(nodes, features)`` starting positions.
+        tol, max_iter: EM ends when a step lowers the energy by less than ``tol`` of it.
+
+    Attributes:
+        labels_: What `predict` gives for the fitted rows.
+
+    See `ElasticEstimator` for the other attributes.
+    """
+
+    def __init__(
+        self,
+        n_nodes: int = 8,
+        *,
+        trimming_radius: float | str | None = None,
+        init: ArrayLike | None = None,
+        tol: float = 1e-4,
+        max_iter: int = 300,
+        device: Device = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_nodes = n_nodes
+        self.trimming_radius = trimming_radius
+        self.init = init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+        self.progress = progress
+
+    def _starts_in_span(self) -> bool:
+        return self.init is None
+
+    def _fit(self, cloud: Cloud, output: Output) -> None:
+        size, edges = check_count(self.n_nodes, "n_nodes"), np.zeros((0, 2), dtype=np.int64)
+        cells = summarize(cloud, principal_axes(cloud, 3)[0], max(_MIN_CELLS, _CELLS_PER_NODE * size))
+        if cells.n_rows < size:
+            raise ValueError(f"n_nodes={size} is more than the {cells.n_rows} distinct rows of X.")
+        radius, springs = self._radius(cloud, cells), make_springs(edges, edges, 0.0, 0.0)
+        if self.init is None:
+            start = _spread_out(cells, size, radius)
+            nodes = Problem(cells, springs, size, radius).relax(start, self.tol, self.max_iter).nodes
+        else:
+            nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features, size))
+        fit = Problem(cloud, springs, size, radius).relax(nodes, self.tol, self.max_iter, self.progress)
+        self._keep(fit, cloud, radius, output)
+        self.edges_, self.labels_ = output(torch.tensor(edges)), output(self._labels(cloud.points))
+
+    def _labels(self, points: Tensor) -> Tensor:
+        corners, _, squared = Locator(self._nodes(points), [])(points)
+        return corners[:, 0].masked_fill(self._trimmed(squared), -1)
+
+    def predict(self, X: ArrayLike) -> Any:
+        """Each point's nearest centre; -1 if that is farther than the trimming radius."""
+        return Output.like(X)(self._labels(self._points(X)))
+
+
+def _spread_out(cells: Rows, n_nodes: int, radius: float) -> Tensor:
+    """Greedy k-means++ on the cells, whose trials are even quantiles of the error instead of random draws."""
+    assert cells.weights is not None
+    rows, weights, nodes = cells.take(slice(None)), cells.weights[:, 0], []
+    cap = radius**2 if radius < math.inf else 4 * float(rows[:, cells.n_features].max())
+    errors, levels = torch.full_like(weights, cap), (torch.arange(_TRIALS).to(rows) + 1 / math.e) / _TRIALS
+    for _ in range(n_nodes):
+        held = (errors * weights).cpu().cumsum(0).to(rows.device)
+        trials = rows[torch.searchsorted(held, levels * held[-1]), : cells.n_features]
+        after = torch.minimum(errors, closeness(rows, trials).neg_().clamp_(min=0))
+        best = (after @ weights).argmin()
+        errors = after[best]
+        nodes.append(trials[best])
+    return torch.stack(nodes)
