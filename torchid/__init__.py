@@ -9,7 +9,11 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "memory": ["memory_budget"],
     "neighbors": ["Neighbors", "knn"],
-    "dimension": ["Gride", "MLE", "TwoNN", "estimate"],
+    "dimension": [
+        *("estimate", "pointwise", "TwoNN", "MLE", "Gride", "Decimation", "MOM", "MADA", "TLE", "MiND_ML"),
+        *("Binomial", "CorrInt", "ESS", "DANCo", "PCA", "ParticipationRatio", "LocalPCA", "FisherS"),
+        *("KNNGraph", "PH", "Lattice", "BID"),
+    ],
     "mixture": ["BNPHidalgo", "Hidalgo", "ParetoMixture"],
     "elastic.maps": ["ElasticMap", "PrincipalPoints"],
     "elastic.graphs": ["PrincipalCircle", "PrincipalCurve", "PrincipalGraph", "PrincipalTree"],

@@ -10,7 +10,7 @@ import torch
 
 _CPU_BUDGET = 512 * 2**20
 # A chunk this small stays in cache, and the allocator reuses it instead of faulting in new pages.
-_CPU_CHUNK = 8 * 2**20
+_CPU_CHUNK = 4 * 2**20
 _CUDA_CHUNK = 2**30
 
 _budget: ContextVar[int | None] = ContextVar("torchid_memory_budget", default=None)

@@ -1,7 +1,6 @@
 """Exact nearest neighbours: propose, refine, certify. Also the merging of duplicate rows."""
 
 from torchid.neighbors.api import Neighbors, knn
-from torchid.neighbors.autograd import neighbor_indices, pair_distances
 from torchid.neighbors.cloud import search
 from torchid.neighbors.neighborhood import Neighborhood, neighborhood
 from torchid.neighbors.space import Space
@@ -11,8 +10,6 @@ __all__ = [
     "Neighbors",
     "Space",
     "knn",
-    "neighbor_indices",
     "neighborhood",
-    "pair_distances",
     "search",
 ]

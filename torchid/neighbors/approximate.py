@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.index import keep_nearest
 from torchid.neighbors.screen import Frame
+from torchid.neighbors.select import keep_nearest
 
 _LINKS = 24
 _SAMPLE = 256

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torchid.neighbors.proposal import Direct, Proposer, Tree
+from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
+from torchid.neighbors.screen import Products
 from torchid.neighbors.space import Space
-from torchid.neighbors.tiles import Scan, Tiles, faiss_scan, torch_scan
+from torchid.neighbors.tiles import Tiles
 
 BACKENDS = ("auto", "faiss", "kdtree", "torch")
 
@@ -46,7 +48,9 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
     else:
         return [direct]
     large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
-    screens = _screens(points.device, backend, large, n_clouds == 1)
+    # FAISS cannot use the symmetry that halves torch's work on wide data.
+    halved = n_queries == n_points and symmetry_pays(points, k + 3)
+    screens = _screens(points.device, backend, large, n_clouds == 1 and not halved)
     if space.period is not None:
         # Unrolling the box is itself only as exact as float64, which that screen's bound would not cover.
         screens = [screen for screen in screens if screen[0] != torch.float64]
@@ -65,7 +69,7 @@ def _tree_is_faster(points: Tensor, n_queries: int, k: int, space: Space) -> boo
 
 
 def _screens(
-    device: torch.device, backend: str, large: bool, one_cloud: bool
+    device: torch.device, backend: str, large: bool, suits_faiss: bool
 ) -> list[tuple[torch.dtype, Scan]]:
     exact: list[tuple[torch.dtype, Scan]] = [(torch.float64, torch_scan)]
     if device.type != "cpu":
@@ -77,7 +81,7 @@ def _screens(
         exact.insert(0, (torch.float32, torch_scan))
     if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
         return [(torch.bfloat16, torch_scan), *exact]
-    if large and one_cloud and backend == "auto" and _faiss_keeps_up():
+    if large and suits_faiss and backend == "auto" and _faiss_keeps_up():
         return [(torch.float32, faiss_scan), exact[-1]]
     return exact
 
@@ -99,9 +103,9 @@ def _seconds(dtype: torch.dtype, scan: Scan) -> float:
     """The time of one tile on this CPU. Flags don't tell it: they depend on the libraries' kernels too."""
     generator = torch.Generator().manual_seed(0)
     table = torch.rand(1, 1024, 256, generator=generator, device="cpu").to(dtype)
-    times = []
+    times, product = [], Products()
     for _ in range(4):
         start = time.perf_counter()
-        scan(table[:, :512], table, 1)
+        scan(table[:, :512], table, 1, product)
         times.append(time.perf_counter() - start)
     return min(times)

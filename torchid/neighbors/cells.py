@@ -12,19 +12,11 @@ import torch
 from torch import Tensor
 
 from torchid.memory import chunks
-from torchid.neighbors.screen import COLUMN_MULTIPLE, Frame, Rounded, product, smallest
+from torchid.neighbors.screen import Frame, Products, Rounded
+from torchid.neighbors.select import COLUMN_MULTIPLE, smallest
 
 _SAMPLE_PER_CELL = 32
 _LLOYD_STEPS = 4
-
-
-def cell_count(n_points: int, n_queries: int, device: torch.device) -> int:
-    """How many cells pay for themselves; 0 where comparing every pair is quicker."""
-    if device.type == "cuda":
-        # A cell costs a few dozen kernel launches, so it must hold enough work to hide them.
-        return min(n_queries // 3000, n_points // 1000) if n_points * n_queries > 4e10 else 0
-    count = int(min(0.7 * math.sqrt(n_points), n_queries / 150, n_points / 150))
-    return count if count >= 48 else 0
 
 
 class Cells:
@@ -33,6 +25,7 @@ class Cells:
     def __init__(self, points: Rounded, n_cells: int) -> None:
         self.points = points
         self.n_cells = n_cells
+        self._product = Products()
         self.centres = self._train()
         n_points = points.norms.shape[1]
         self.home, scores = self.assign(points.table[:, :n_points])
@@ -62,7 +55,7 @@ class Cells:
         """Each row's nearest cell and its score with that centre, both ``(rows,)``."""
         centres = self.centres.facing(self.centres.table)
         parts = [
-            smallest(product(table[:, rows], centres), 1)
+            smallest(self._product(table[:, rows], centres), 1)
             for rows in chunks(table.shape[1], 2 * centres.shape[1], table.device)
         ]
         scores, home = (torch.cat(part, 1)[0, :, 0] for part in zip(*parts, strict=True))
@@ -82,8 +75,9 @@ class Cells:
     def _upper(self, scores: Tensor) -> Tensor:
         return scores.abs() * (1 + self._relative_error)
 
-    def reach(self, queries: Tensor, norms: Tensor, home: Tensor, radii: Tensor) -> Tensor:
+    def reach(self, asking: Rounded, queries: Tensor, home: Tensor, radii: Tensor) -> Tensor:
         """``(cells, cells)``: the largest g(x) + 2 |a - b| r over the queries x of cell a, for each b."""
+        norms = asking.norms[0, queries, 0]
         centres = self.centres.table[0, : self.n_cells, : self.points.n_features].double()
         slopes = (2.001 * torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")).to(
             norms
@@ -92,7 +86,9 @@ class Cells:
         reach = torch.full_like(slopes, -math.inf)
         radii = radii.clamp_max(1e6)
         for rows in chunks(len(home), 16 * self.n_cells, home.device):
-            scores, own = product(queries[:, rows], facing)[0].to(norms.dtype), home[rows, None]
+            table = asking.table.index_select(1, queries[rows])
+            table[..., asking.n_features].nan_to_num_(posinf=0.0)
+            scores, own = self._product(table, facing)[0].to(norms.dtype), home[rows, None]
             start = self._upper(scores.gather(1, own)) + 2 * self._absolute_error(norms[rows, None])
             g = torch.add(start, scores, alpha=self._relative_error - 1)
             g.addcmul_(slopes[home[rows]], radii[rows, None])
@@ -100,11 +96,11 @@ class Cells:
         return reach
 
     def within(self, reach: Tensor) -> Iterator[Tensor]:
-        """For each cell in turn, the points that its queries cannot skip."""
+        """For each row of ``reach`` in turn, the points that its queries cannot skip."""
         n_points = len(self.home)
         facing = self.centres.facing(self.centres.table[:, : self.n_cells])
-        for cells in chunks(self.n_cells, 1 + n_points // 2, reach.device):
-            scores = product(facing[:, cells], self.points.table)[0, :, :n_points]
+        for cells in chunks(len(reach), 1 + n_points // 2, reach.device):
+            scores = self._product(facing[:, cells], self.points.table)[0, :, :n_points]
             for cell, row in enumerate(scores, cells.start):
                 limit = reach[cell].index_select(0, self.home).add_(self._home_scores)
                 yield (row <= limit.div_(1 - self._relative_error)).nonzero()[:, 0]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchid.distributed import Group, gather_objects, rank, ring
 from torchid.inputs import float_type
-from torchid.memory import budget, require
-from torchid.neighbors.index import Index, keep_nearest
+from torchid.memory import budget, chunks, require
+from torchid.neighbors.index import Index
+from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import EUCLIDEAN, Space, take_rows
 
 # Beyond 2 to this power, squares leave float64.
@@ -61,40 +62,54 @@ class Cloud:
         """The same points, of which only those in ``mask`` can be found."""
         return Cloud(self.points, self.space, mask, self.device, self.backend, self.group)
 
+    def present(self, rows: Tensor) -> Tensor:
+        """Which of this rank's ``(batch, rows)`` are not masked."""
+        return torch.ones_like(rows, dtype=torch.bool) if self.mask is None else self.mask.gather(1, rows)
+
     def neighbors(self, k: int, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """``(batch, rows, k)`` lengths and indices of the others nearest to each of ``(batch, rows)``."""
-        wanted = self.mask
         if rows is None:
-            queries, rows = self.points, torch.arange(self.points.shape[1], device=self.device)[None]
-        else:
-            queries = take_rows(self.points, rows)
-            wanted = None if wanted is None else wanted.gather(1, rows)
-        lengths, indices = self.nearest(queries, k + 1, wanted)
-        # With copies of lower index, a point is not its own first hit, and may not be a hit at all.
-        past_self = (indices[..., :-1] == rows[..., None] + self.offset).cumsum(-1) > 0
-        return (
-            lengths[..., 1:].where(past_self, lengths[..., :-1]),
-            indices[..., 1:].where(past_self, indices[..., :-1]),
-        )
+            rows = torch.arange(self.points.shape[1], device=self.device).expand(len(self.points), -1)
+            return self._search(self.points, k, rows + self.offset, self.mask)
+        wanted = None if self.mask is None else self.present(rows)
+        return self._search(take_rows(self.points, rows), k, rows + self.offset, wanted)
 
-    def nearest(self, queries: Tensor, k: int, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """``(batch, queries, k)`` lengths and indices of the points nearest to each query."""
-        shape = (*queries.shape[:2], k)
-        require(32 * math.prod(shape), f"{k:,} neighbours of {shape[0] * shape[1]:,} points", self.device)
+    def nearest(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """``(batch, queries, k)`` lengths and indices of the points nearest to each separate query."""
+        return self._search(queries, k, torch.full(queries.shape[:2], -1, device=self.device), None)
+
+    def _search(self, queries: Tensor, k: int, own: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
+        n_clouds, n_points, n_features = self.points.shape
+        require(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
+        # A few clouds at a time keep their tiles in the CPU's cache.
+        batches = chunks(n_clouds, n_points * n_features + own.shape[1] * (n_points + 8 * k), self.device)
+        if len(batches) > 1:
+            results = []
+            for batch in batches:
+                mask, asked = (None if flags is None else flags[batch] for flags in (self.mask, wanted))
+                few = Cloud(self.points[batch], self.space, mask, self.device, self.backend)
+                results.append(
+                    few._search(
+                        few.points if queries is self.points else queries[batch], k, own[batch], asked
+                    )
+                )
+            lengths, indices = (torch.cat(values) for values in zip(*results, strict=True))
+            return lengths, indices
+
         parts = self._parts(queries.shape[1])
-        if self.group is None and len(parts) == len(self._parts(self.points.shape[1])) == 1:
+        if self.group is None and len(parts) == len(self._parts(n_points)) == 1:
             if self._index is None:
                 self._index = Index(self._prepare(self.points), self.mask, self._inner, self.backend)
             asking = self._index.points if queries is self.points else self._prepare(queries)
-            lengths, indices = self._index.nearest(asking, k, wanted)
+            lengths, indices = self._index.nearest(asking, k, own, wanted)
             return (lengths if self._unit == 1 else lengths * self._unit).to(self.dtype), indices
 
-        lengths = torch.full(shape, math.inf, dtype=torch.float64, device=self.device)
-        indices = torch.zeros(shape, dtype=torch.int64, device=self.device)
+        lengths = torch.full((*own.shape, k), math.inf, dtype=torch.float64, device=self.device)
+        indices = torch.zeros_like(lengths, dtype=torch.int64)
         for start, index in self._shards():
             for part in parts:
                 asked = None if wanted is None else wanted[:, part]
-                found, named = index.nearest(self._prepare(queries[:, part]), k, asked)
+                found, named = index.nearest(self._prepare(queries[:, part]), k, own[:, part] - start, asked)
                 lengths[:, part], indices[:, part] = keep_nearest(
                     torch.cat([lengths[:, part], found], -1),
                     torch.cat([indices[:, part], named + start], -1),

@@ -25,11 +25,14 @@ _FALSE_DISCOVERY_RATE = 1e-3
 _PROBES = 8
 
 
-def find_originals(cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor, valid: Tensor) -> Tensor:
-    """For each of the ``(batch, rows)``, the lowest index among itself and its copies.
+def first_copies(
+    cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor, valid: Tensor
+) -> Tensor | None:
+    """For each of the ``(batch, rows)``, the lowest index among its copies, or its own if it has none.
 
     ``lengths`` and ``indices`` are those rows' neighbours, at least two each; ``valid`` marks the rows to
     judge. Exact copies are reported alone, since they hide the gaps around them: call again without them.
+    Returns None if no row is even suspect.
     """
     own = rows + cloud.offset
     exact = valid & (lengths[..., 0] == 0)
@@ -43,7 +46,7 @@ def find_originals(cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor,
         torch.stack([exact, gapped, crowded]).sum((1, 2)), cloud.group
     ).tolist()
     if any_exact:
-        return torch.minimum(own, indices[..., 0]).where(exact, own)
+        return indices[..., 0].where(exact, own)
 
     size = _FEW
     if any_crowded:
@@ -52,7 +55,7 @@ def find_originals(cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor,
         gapped |= valid & (lengths[..., 0] <= 10 * radius)
         any_gapped = int(total(gapped.sum(), cloud.group))
     if not any_gapped:
-        return own
+        return None
 
     suspects = flagged_rows(gapped)
     wide, named = cloud.neighbors(min(size + _BEYOND + 1, cloud.size - 1), rows.gather(1, suspects))
@@ -66,7 +69,7 @@ def find_originals(cloud: Cloud, rows: Tensor, lengths: Tensor, indices: Tensor,
     judged &= log_p <= _discovery_level(cloud, log_p.where(judged, 0.0), n_rows)
     inside = judged[..., None] & (torch.arange(wide.shape[-1], device=own.device) < n_copies[..., None])
     lowest = named.where(inside, cloud.size).amin(-1)
-    return own.scatter_reduce(1, suspects, lowest, "amin")
+    return own.scatter(1, suspects, lowest.where(judged, own.gather(1, suspects)))
 
 
 def _sum(cloud: Cloud, values: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torchid.distributed import Group, gather_objects, gather_rows, total
 from torchid.inputs import ArrayLike, Device, as_tensor, check_count, float_type
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.copies import find_originals
 from torchid.neighbors.identical import identical_rows
-from torchid.neighbors.space import Space, flagged_rows
+from torchid.neighbors.merging import merge_copies, roots, without_copies
+from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
 # From this size on, hashing the rows costs nothing beside a search that their copies would slow down.
@@ -101,38 +101,49 @@ def neighborhood(
     n_input = count_points(cloud)
     _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
-    if known is not None and known.distances.shape[-1] < width:
-        known = None
+    found = None
+    if known is not None and known.distances.shape[-1] >= width:
+        lengths, indices = (
+            as_tensor(values).detach()[..., :width].to(cloud.device).reshape(n_clouds, n_rows, width)
+            for values in (known.distances, known.indices)
+        )
+        found = cloud.space.to_lengths(lengths), indices.clamp_min(0)
 
     everyone = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1)
     original = everyone + cloud.offset
     sampled = (
         max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
     )
-    if known is None and metric != "precomputed" and (sampled or cloud.size >= _WORTH_HASHING):
+    if found is None and metric != "precomputed" and (sampled or cloud.size >= _WORTH_HASHING):
         if n_rows:
             original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset
-        cloud = _without_copies(cloud, original)
+        cloud = without_copies(cloud, original)
     rows = everyone
     if sampled and max_queries is not None:
         rows = _sample(cloud, max_queries, generator)
-        cloud, original, lengths, indices, share = _merge(cloud, original, rows, width, known)
-        sampled = share < _HARMLESS_SHARE
+        cloud, original, lengths, indices, valid = merge_copies(cloud, original, rows, width, found)
+        sampled = int(total((~valid).sum(), process_group)) < _HARMLESS_SHARE * max_queries
     if not sampled:
         rows = everyone
-        cloud, original, lengths, indices, _ = _merge(cloud, original, None, width, known)
+        cloud, original, lengths, indices, _ = merge_copies(cloud, original, None, width, found)
+        valid = cloud.present(rows)
 
     n_points = count_points(cloud)
     k = min(k, _check_enough(n_points, n_input, min_k or k) - 1)
     lengths, indices = lengths[..., :k], indices[..., :k]
-    valid = torch.ones_like(rows, dtype=torch.bool) if cloud.mask is None else cloud.mask.gather(1, rows)
     check_finite(lengths, ~valid[..., None], process_group)
+    if metric == "precomputed" and bool((lengths[valid] == 0).any()):
+        raise ValueError(
+            "The precomputed distances are not symmetric: a 0 between two rows holds one way only."
+        )
     inverse, kept, lengths = original, None, lengths.double()
+    if sampled and cloud.mask is None:
+        cloud = cloud.restricted(cloud.present(everyone))
     if cloud.mask is not None:
-        inverse = _roots(original, cloud)
+        inverse = roots(original, cloud)
         if source.ndim == 2:
             place = (gather_rows(cloud.mask[0], process_group).cumsum(0) - 1).clamp_min(0)
-            kept, inverse = cloud.mask[0].nonzero()[:, 0], place[inverse]
+            kept, inverse = None if cloud.mask.all() else cloud.mask[0].nonzero()[:, 0], place[inverse]
             lengths, indices = lengths[valid][None], place[indices[valid]][None]
             rows, valid = (cloud.mask[0].cumsum(0) - 1)[rows[valid]][None], valid[valid][None]
         else:
@@ -178,63 +189,3 @@ def _sample(cloud: Cloud, n_queries: int, generator: torch.Generator | None) -> 
     share = math.ceil(n_queries * len(rows) / sum(gather_objects(len(rows), cloud.group)))
     picks = torch.randperm(len(rows), generator=generator, device=generator.device)[:share]
     return rows[picks.to(cloud.device)].sort().values[None]
-
-
-def _without_copies(cloud: Cloud, original: Tensor) -> Cloud:
-    distinct = original == torch.arange(original.shape[1], device=cloud.device) + cloud.offset
-    if not bool(total((~distinct).sum(), cloud.group)):
-        return cloud
-    return cloud.restricted(distinct if cloud.mask is None else distinct & cloud.mask)
-
-
-def _merge(
-    cloud: Cloud, original: Tensor, sample: Tensor | None, k: int, known: Neighbors | None
-) -> tuple[Cloud, Tensor, Tensor, Tensor, float]:
-    """Search the sample (None: all rows), mask the copies that shows, and repeat until there are none.
-
-    Returns the masked cloud, each row's original, the lengths and indices, and the share of rows masked.
-    """
-    n_clouds, n_rows, _ = cloud.points.shape
-    rows = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1) if sample is None else sample
-    if known is None:
-        lengths, indices = cloud.neighbors(k, sample)
-    else:
-        lengths, indices = (
-            as_tensor(values)
-            .detach()
-            .to(cloud.device)
-            .reshape(n_clouds, n_rows, values.shape[-1])[:, rows[0], :k]
-            for values in (known.distances, known.indices)
-        )
-        lengths, indices = cloud.space.to_lengths(lengths), indices.clamp_min(0)
-    n_masked = 0
-    while True:
-        valid = torch.ones_like(rows, dtype=torch.bool) if cloud.mask is None else cloud.mask.gather(1, rows)
-        if n_masked or (known is not None and cloud.mask is not None):
-            present = gather_rows(cloud.mask.T, cloud.group).T  # type: ignore[union-attr]
-            stale = flagged_rows(valid & ~present.gather(1, indices.flatten(1)).view_as(indices).all(-1))
-            if int(total(torch.tensor(stale.numel(), device=cloud.device), cloud.group)):
-                at = torch.arange(n_clouds, device=cloud.device)[:, None], stale
-                lengths[at], indices[at] = cloud.neighbors(k, rows.gather(1, stale))
-        found = find_originals(cloud, rows, lengths, indices, valid)
-        copies = found != rows + cloud.offset
-        n_copies = int(total(copies.sum(), cloud.group))
-        if not n_copies:
-            return (
-                cloud,
-                original,
-                lengths,
-                indices,
-                n_masked / max(1, sum(gather_objects(rows.numel(), cloud.group))),
-            )
-        n_masked += n_copies
-        original = original.scatter_reduce(1, rows, found, "amin")
-        cloud = _without_copies(cloud, original)
-
-
-def _roots(original: Tensor, cloud: Cloud) -> Tensor:
-    """Follow each row's original until it is a row that was kept."""
-    parents = gather_rows(original.T, cloud.group).T
-    while not torch.equal(ancestors := parents.gather(1, parents), parents):
-        parents = ancestors
-    return parents.gather(1, original)

@@ -1,15 +1,16 @@
 """What every back end promises, and the two that need no matrix product."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.memory import chunk_rows
-from torchid.neighbors.screen import smallest
+from torchid.memory import chunk_rows, chunks
+from torchid.neighbors.select import smallest
 from torchid.neighbors.space import Space
 
 
@@ -17,24 +18,29 @@ class Proposal(NamedTuple):
     """Candidates for some of the queries, best first.
 
     Attributes:
-        rows: ``(rows,)`` the queries that this is about.
+        rows: the queries that this is about.
         indices: ``(batch, rows, count)`` candidates. One past the last point, or masked, is padding.
         floors: ``(batch, rows, count)``; no point but the first j candidates is nearer than ``floors[j]``.
     """
 
-    rows: Tensor
+    rows: Tensor | slice
     indices: Tensor
     floors: Tensor
 
 
-class Proposer(Protocol):
+class Proposer(ABC):
     """A back end, bound to its points."""
 
+    def spares(self, k: int) -> int:
+        """How many candidates beyond ``k`` and the one that gives the floor its rounding calls for."""
+        return 0
+
+    @abstractmethod
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         """``count`` candidates for each query, with floors that aim to certify the first ``needed``."""
 
 
-class Direct:
+class Direct(Proposer):
     """Measures every pair from its differences: slow, but for any metric and free of cancellation."""
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
@@ -42,15 +48,13 @@ class Direct:
         self._points = points.double() if space.order == 2 and space.metric != "precomputed" else points
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        """See `Proposer`."""
         n_clouds, n_points, n_features = self._points.shape
         pair_bytes = 8 if self._space.period is None else 32 * n_features
         slack = 1 - (n_features + 4) * torch.finfo(self._points.dtype).eps
-        step = chunk_rows(n_clouds * n_points * pair_bytes, queries.device)
-        for rows in torch.arange(queries.shape[1], device=queries.device).split(step):
+        for rows in chunks(queries.shape[1], n_clouds * n_points * pair_bytes, queries.device):
             lengths = self._all_lengths(queries[:, rows].to(self._points.dtype))
             if self._mask is not None:
-                lengths.masked_fill_(~self._mask[:, None], math.inf)
+                lengths = lengths.masked_fill(~self._mask[:, None], math.inf)
             lengths, indices = smallest(torch.nn.functional.pad(lengths, (0, 1), value=math.inf), count)
             yield Proposal(rows, indices, lengths * slack)
 
@@ -64,7 +68,7 @@ class Direct:
         return lengths / queries.shape[-1] if space.metric == "hamming" else lengths
 
 
-class Tree:
+class Tree(Proposer):
     """A k-d tree over one cloud with few features, on the CPU."""
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
@@ -95,7 +99,6 @@ class Tree:
         return values
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        """See `Proposer`."""
         order = self._order if queries is self._points else torch.arange(queries.shape[1])
         for rows in order.split(chunk_rows(16 * count, queries.device)):
             workers = torch.get_num_threads() if len(rows) * count > 4096 else 1

@@ -137,32 +137,25 @@ def _underflow(dtype: torch.dtype, n_features: int) -> float:
     return step * math.sqrt(n_features)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """``(batch, m, n)`` scores of facing rows against table rows, summed in float32 or better."""
-    with torch.autocast("cuda" if left.is_cuda else "cpu", enabled=False):
-        if left.is_cuda and left.dtype == torch.float16:
+class Products:
+    """Scores of facing rows against table rows, summed in float32 or better."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, device="cpu")
+
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        """``(batch, m, n)`` scores, valid until the next call."""
+        if left.device.type != "cpu":
             # Asked for a float16 result, cuBLAS may also add partial sums in float16.
-            return torch.bmm(left, right.mT, out_dtype=torch.float32)
-        return torch.mm(left[0], right[0].T)[None] if len(left) == 1 else torch.bmm(left, right.mT)
-
-
-COLUMN_MULTIPLE = 64
-"""`smallest` is fastest on rows whose length is a multiple of this."""
-
-
-def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The ``count`` smallest of each row, ascending, and their columns. Negative scores come in any order."""
-    if scores.dtype == torch.bfloat16:
-        # Integers compare several times faster, and non-negative floats are ordered like their bits.
-        values, columns = smallest(scores.view(torch.int16), count)
-        return values.view(torch.bfloat16), columns
-    n_columns = scores.shape[-1]
-    size = math.gcd(n_columns, COLUMN_MULTIPLE, 2 ** int(math.log2(max(1, n_columns / count)) / 2))
-    if size < 4 or scores.numel() < 2**15:
-        return scores.topk(count, largest=False)
-    # The best columns lie in the blocks with the best minima, and a minimum is far cheaper than a top-k.
-    blocks = scores.unflatten(-1, (size, -1))
-    chosen = blocks.amin(-2).topk(count, largest=False, sorted=False).indices
-    inside = blocks.gather(-1, chosen.unsqueeze(-2).expand(*blocks.shape[:-1], count))
-    values, places = inside.flatten(-2).topk(count, largest=False)
-    return values, chosen.gather(-1, places % count) + places // count * blocks.shape[-1]
+            wide = {"out_dtype": torch.float32} if left.dtype == torch.float16 else {}
+            with torch.autocast("cuda", enabled=False):
+                return torch.bmm(left, right.mT, **wide)
+        # Faulting in the pages of a new tile would take longer than filling it. Autocast leaves `out` alone.
+        shape = (*left.shape[:2], right.shape[1])
+        if self._buffer.dtype != left.dtype or len(self._buffer) < math.prod(shape):
+            self._buffer = left.new_empty(math.prod(shape) * 5 // 4)
+        scores = self._buffer[: math.prod(shape)].view(shape)
+        if len(left) == 1:
+            torch.mm(left[0], right[0].T, out=scores[0])
+            return scores
+        return torch.bmm(left, right.mT, out=scores)

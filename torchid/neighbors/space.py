@@ -78,10 +78,22 @@ class Space:
             # Across the seam a small length is the difference of large ones.
             starts = starts.double()
         parts = []
-        for rows in chunks(len(starts), 12 * n_features * ends.shape[1], points.device):
+        for rows in chunks(len(starts), 2 * starts.itemsize * n_features * ends.shape[1], points.device):
             near = targets.index_select(0, ends[rows].flatten()).view(-1, ends.shape[1], n_features)
-            parts.append(self.norm(near.to(starts.dtype).sub_(starts[rows, None])).to(points.dtype))
+            parts.append(self._quick_norm(near.to(starts.dtype).sub_(starts[rows, None])).to(points.dtype))
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(indices.shape)
+
+    def _quick_norm(self, differences: Tensor) -> Tensor:
+        """`norm`, summed in float32 where that is as good to 2e-6 and, as on the CPU, in a fixed order."""
+        plain = self.metric == "euclidean" and differences.dtype == torch.float32 and differences.is_cpu
+        if not plain or differences.requires_grad or differences.shape[-1] > 1024:
+            return self.norm(differences)
+        lengths = torch.linalg.vector_norm(differences, dim=-1)
+        least, most = lengths.aminmax()
+        if least < 1e-15 or most > 1e18:
+            unsafe = (lengths < 1e-15) | (lengths > 1e18)
+            lengths[unsafe] = self.norm(differences[unsafe]).float()
+        return lengths
 
     def to_distances(self, lengths: Tensor) -> Tensor:
         """The metric's own distances."""

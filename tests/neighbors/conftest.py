@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from torchid.neighbors import backends, tiles
+
+
+@pytest.fixture(params=["auto", "faiss", "kdtree", "torch", "low precision"])
+def backend(request, device, monkeypatch):
+    """Each back end. "low precision" is torch's 16-bit screen, whatever the size of the job and the CPU."""
+    if request.param in ("faiss", "kdtree") and device.type != "cpu":
+        pytest.skip("a CPU back end")
+    if request.param == "faiss":
+        pytest.importorskip("faiss")
+    if request.param != "low precision":
+        return request.param
+    monkeypatch.setattr(backends, "_SMALL_JOB", 0)
+    monkeypatch.setattr(backends, "_seconds", lambda dtype, scan: torch.finfo(dtype).bits)
+    return "torch"
+
+
+@pytest.fixture
+def small_cells(monkeypatch):
+    """Prune at sizes that brute force can check in full."""
+    monkeypatch.setattr(tiles, "cell_count", lambda n_points, n_queries, device: 12 * (n_points >= 300))

@@ -1,0 +1,77 @@
+"""Data larger than the budget, and data spread over processes."""
+
+import numpy as np
+import pytest
+import torch
+
+import torchid
+from tests.neighbors.truth import assert_exact, curved, gaussian
+from torchid.neighbors import neighborhood
+from torchid.neighbors.screen import Frame, Products, Rounded
+from torchid.neighbors.select import keep_nearest, smallest
+from torchid.neighbors.space import EUCLIDEAN
+
+
+def test_a_file_four_times_the_budget_streams(tmp_path, device):
+    X = curved(2048, 4, 512)
+    np.save(tmp_path / "points.npy", X)
+    mapped, budget = np.load(tmp_path / "points.npy", mmap_mode="r"), X.nbytes // 4
+    with torchid.memory_budget(budget):
+        assert_exact(torchid.knn(mapped, 2, device=device), X, n_rows=100)
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            torchid.knn(mapped, 2, queries=mapped[:100], device=device)
+    changes = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in profile.profiler.kineto_results.events()
+        if event.name() == "[memory]"
+    )
+    assert 0 < np.cumsum([size for _, size in changes]).max() < budget
+
+
+def on_shards(rank, group, X, bounds):
+    shard = X[bounds[rank] : bounds[rank + 1]]
+    found = torchid.knn(shard, 3, process_group=group)
+    asked = torchid.knn(shard, 3, "cosine", queries=X[: 10 * rank] + 1, process_group=group)
+    distinct = neighborhood(shard, 3, process_group=group)
+    results = {
+        "distances": found.distances,
+        "indices": found.indices,
+        "asked": asked.indices,
+        "distinct": distinct.distances,
+        "distinct indices": distinct.indices,
+        "per input": distinct.per_input(distinct.distances[:, 0]),
+        "copies": distinct.n_duplicates,
+        "sampled": len(neighborhood(shard[:200], 3, max_queries=50, process_group=group).distances),
+    }
+    for name, bad in ("NaN", shard * np.nan), ("features", shard[:, :2]):
+        with pytest.raises(ValueError, match=name):
+            torchid.knn(bad if rank == 2 else shard, 3, process_group=group)
+    return results
+
+
+def test_uneven_and_empty_shards_equal_one_process(run_ranks):
+    G = gaussian(600)
+    X = np.r_[G, G[:40], G[[50] * 20 + [60] * 3] + 1e-8 * gaussian(23, seed=1)]
+    results = run_ranks(on_shards, 3, X, [0, 250, 250, len(X)])
+    whole, distinct = torchid.knn(X, 3), neighborhood(X, 3)
+    expected = {
+        "distances": whole.distances,
+        "indices": whole.indices,
+        "asked": torchid.knn(X, 3, "cosine", queries=np.r_[X[:10], X[:20]] + 1).indices,
+        "distinct": distinct.distances,
+        "distinct indices": distinct.indices,
+        "per input": distinct.per_input(distinct.distances[:, 0]),
+    }
+    for name, values in expected.items():
+        np.testing.assert_array_equal(np.concatenate([result[name] for result in results]), values, name)
+    assert [result["copies"] for result in results] == [63] * 3
+    assert [result["sampled"] for result in results] == [25, 0, 25]
+
+
+def test_a_search_tile_never_reads_the_device():
+    points = torch.empty(2, 4096, 20, device="meta")
+    rounded = Rounded.of(points, Frame.around(points, points, None), torch.float16)
+    scores, indices = smallest(Products()(rounded.facing(rounded.table), rounded.table), 8)
+    floors = rounded.lowest_distance(scores, rounded.norms, rounded.drift)
+    lengths, indices = keep_nearest(EUCLIDEAN.lengths(points, points, indices), indices, 3)
+    assert (floors.device.type, lengths.shape, indices.shape) == ("meta", (2, 4096, 3), (2, 4096, 3))

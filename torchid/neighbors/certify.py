@@ -1,0 +1,86 @@
+"""Refining proposed candidates from their coordinate differences, and certifying the result."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchid.neighbors.select import keep_nearest
+from torchid.neighbors.space import Space, flagged_rows, take_rows
+
+# Refining this many coordinates takes longer than picking out the rows that need it.
+_WORTH_TWO_STAGES = {"cpu": 2**19, "cuda": 2**26}
+# The most that a refined length can be off by, with room to spare.
+_REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-11}
+
+
+class Candidates(NamedTuple):
+    """``(batch, rows, ...)`` queries with a back end's `Proposal`, and the point that each must not find."""
+
+    queries: Tensor
+    indices: Tensor
+    floors: Tensor
+    own: Tensor
+
+
+class Settled(NamedTuple):
+    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` the blur: negative if certified.
+
+    Otherwise the blur is the share by which the floor falls short of the farthest candidate: large if the
+    screen was too coarse, and 0 if the candidates ran out within a tie.
+    """
+
+    lengths: Tensor
+    indices: Tensor
+    blur: Tensor
+
+
+def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: Space, k: int) -> Settled:
+    """The best ``k`` of the candidates. Spare ones are refined only for the rows that need them."""
+    queries, indices, floors, own = candidates
+    n_points = points.shape[1]
+    if indices.shape[-1] > n_points:
+        everything = torch.arange(n_points, device=own.device).expand(*own.shape, -1)
+        everything = torch.nn.functional.pad(everything, (0, max(1, k + 1 - n_points)), value=n_points)
+        candidates = candidates._replace(
+            indices=everything.masked_fill(everything == own[..., None], n_points)
+        )
+        settled = _certify(candidates, points, mask, space, k)
+        return settled._replace(blur=torch.full_like(settled.blur, -1))
+
+    # With copies, a point is not always its own first candidate, and may not be one at all.
+    past_own = (indices[..., :-1] == own[..., None]).cumsum(-1, dtype=torch.int32) > 0
+    indices, floors = (values[..., 1:].where(past_own, values[..., :-1]) for values in (indices, floors))
+    candidates = Candidates(queries, indices, floors, own)
+    width = k + k // 8 + 1
+    work = indices.numel() * queries.shape[-1]
+    if width >= indices.shape[-1] or work < _WORTH_TWO_STAGES.get(own.device.type, math.inf):
+        return _certify(candidates, points, mask, space, k)
+    settled = _certify(
+        Candidates(queries, indices[..., :width], floors[..., :width], own), points, mask, space, k
+    )
+    again = flagged_rows(settled.blur >= 0)
+    if again.numel():
+        better = _certify(Candidates(*(take_rows(x, again) for x in candidates)), points, mask, space, k)
+        at = torch.arange(len(again), device=again.device)[:, None], again
+        for values, replacement in zip(settled, better, strict=True):
+            values[at] = replacement
+    return settled
+
+
+def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space: Space, k: int) -> Settled:
+    """Refine all candidates but the last, whose floor holds for every other point."""
+    proposed, floor = candidates.indices[..., :-1], candidates.floors[..., -1]
+    indices = proposed.clamp_max(points.shape[1] - 1)
+    missing = proposed != indices
+    if mask is not None:
+        missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
+    lengths = space.lengths(candidates.queries, points, indices)
+    farthest = lengths.masked_fill(missing, 0).amax(-1)
+    lengths, indices = keep_nearest(lengths.masked_fill_(missing, math.inf), indices, k)
+    last = lengths[..., -1]
+    tied = (farthest == last) & (proposed.shape[-1] > k)
+    blur = (1 - floor / farthest).clamp(1e-9, 1).nan_to_num(1.0).masked_fill(tied, 0)
+    certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
+    return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))

@@ -1,0 +1,61 @@
+"""The smallest few of each row, much faster than a plain top-k."""
+
+import math
+
+import torch
+from torch import Tensor
+
+COLUMN_MULTIPLE = 64
+"""`smallest` is fastest on rows whose length is a multiple of this."""
+
+# Integers compare several times faster, and floats that aren't negative are ordered like their bits.
+_BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
+_DOUBLED = {torch.int16: torch.int32, torch.int32: torch.int64}
+
+
+def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The ``count`` smallest of each row, ascending, and their columns. Negative scores come in any order."""
+    keys = scores.view(_BITS.get(scores.dtype, scores.dtype))
+    n_columns = scores.shape[-1]
+    size = math.gcd(n_columns, COLUMN_MULTIPLE, 2 ** int(math.log2(max(1, n_columns / count)) / 2))
+    if size < 4:
+        keys, columns = _top(keys, count)
+        return keys.view(scores.dtype), columns
+    # The best columns lie in the blocks with the best minima, and a minimum is far cheaper than a top-k.
+    if keys.stride(-1) == 1:
+        minima = keys.unflatten(-1, (size, -1)).amin(-2)
+    else:
+        minima = keys.mT.unflatten(-2, (size, -1)).amin(-3).mT
+    chosen = _top(minima, count, ordered=False)[1]
+    columns = chosen.unsqueeze(-2) + torch.arange(0, n_columns, minima.shape[-1], device=keys.device)[:, None]
+    columns = columns.flatten(-2)
+    keys, places = _top(keys.gather(-1, columns), count)
+    return keys.view(scores.dtype), columns.gather(-1, places)
+
+
+def _top(keys: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
+    n_bits = 8 * keys.itemsize
+    if keys.device.type != "cpu" or keys.dtype not in _DOUBLED or keys.shape[-1] > 2**n_bits:
+        return keys.topk(count, largest=False, sorted=ordered)
+    # NumPy sorts integers with vector instructions, so each key carries its column in its low bits.
+    packed = keys.to(_DOUBLED[keys.dtype], memory_format=torch.contiguous_format).bitwise_left_shift_(n_bits)
+    array = packed.bitwise_or_(torch.arange(keys.shape[-1], dtype=packed.dtype, device="cpu")).numpy()
+    if array.shape[-1] > 256:
+        array.partition(count - 1)
+        array = array[..., :count]
+    array.sort()
+    packed = packed[..., :count]
+    return (packed >> n_bits).to(keys.dtype), (packed & (2**n_bits - 1)).long()
+
+
+def keep_nearest(lengths: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The first ``k`` of each row by length, then by index."""
+    if lengths.device.type == "cpu" and bool((lengths[..., 1:] > lengths[..., :-1]).all()):
+        return lengths[..., :k], indices[..., :k]
+    if lengths.device.type == "cpu" and lengths.dtype == torch.float32:
+        packed = lengths.view(torch.int32).long().bitwise_left_shift_(32).bitwise_or_(indices)
+        packed.numpy().sort()
+        return (packed[..., :k] >> 32).int().view(torch.float32), packed[..., :k] & (2**32 - 1)
+    indices, order = indices.sort(-1)
+    lengths, order = lengths.gather(-1, order).sort(dim=-1, stable=True)
+    return lengths[..., :k], indices.gather(-1, order[..., :k])
