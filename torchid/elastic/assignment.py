@@ -15,6 +15,8 @@ _FLOAT32_FLOOR = 1e-3
 _FLOAT32_WORK = 10**8
 # CUDA adds the rows of one owner one after another; longer runs than this are split.
 _RUN = 512
+TILE_ROWS = 8
+"""Chunks of a multiple of this many rows can be cut into equal tiles."""
 
 
 def widen(points: Tensor, missing: bool = False) -> Tensor:
@@ -50,15 +52,21 @@ def strongest(scores: Tensor) -> tuple[Tensor, Tensor]:
     return values.view(*batch, n_points), index.view(*batch, n_points)
 
 
-def screening_type(data: Tensor, device: torch.device, work: int, resolution: float) -> torch.dtype:
+def screening_type(device: torch.device, work: int, resolution: float) -> torch.dtype:
     """float32 where it is faster and can tell squared distances of relative size ``resolution`` apart.
 
     On CUDA float64 costs little more, and no TF32 setting reaches it.
     """
     exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-    worthwhile = device.type == "cpu" and data.dtype.itemsize <= 4 and work > _FLOAT32_WORK
+    worthwhile = device.type == "cpu" and work > _FLOAT32_WORK
     safe = exact and not torch.is_autocast_enabled("cpu") and resolution > _FLOAT32_FLOOR
     return torch.float32 if worthwhile and safe else torch.float64
+
+
+def tiled_product(duals: Tensor, rows: Tensor) -> Tensor:
+    """``(tiles, nodes, points / tiles)`` products, so that each CPU thread keeps its own tile in its cache."""
+    tiles = math.gcd(len(rows), torch.get_num_threads(), TILE_ROWS) if rows.device.type == "cpu" else 1
+    return torch.bmm(duals.expand(tiles, -1, -1), rows.unflatten(0, (tiles, -1)).mT)
 
 
 def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:
@@ -71,12 +79,13 @@ def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:
 
 def sum_by_owner(rows: Tensor, owner: Tensor, n_owners: int) -> Tensor:
     """``(owners, width)`` sums of ``(points, width)`` rows, in an order that repeats on every device."""
-    lanes = len(rows) // (_RUN * n_owners) + 1
-    sums = rows.new_zeros(lanes * n_owners, rows.shape[1])
-    if lanes == 1:
-        return sums.index_put_((owner,), rows, accumulate=True)
-    slots = owner + torch.arange(len(rows), device=rows.device) % lanes * n_owners
-    return sums.index_put_((slots,), rows, accumulate=True).view(lanes, n_owners, -1).sum(0)
+    n_rows, width = rows.shape
+    if rows.device.type == "cpu":
+        return rows.new_zeros(n_owners, width).index_add_(0, owner, rows)
+    lanes = n_rows // (_RUN * n_owners) + 1
+    slots = owner + torch.arange(n_rows, device=rows.device) % lanes * n_owners
+    sums = rows.new_zeros(lanes * n_owners, width).index_put_((slots,), rows, accumulate=True)
+    return sums.view(lanes, n_owners, width).sum(0)
 
 
 def data_energy(sums: Tensor, nodes: Tensor, radius: float) -> Tensor:

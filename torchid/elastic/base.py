@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,8 @@ from torchid.distributed import Group, together
 from torchid.elastic.assignment import data_energy
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.fitting import Fit
-from torchid.elastic.projection import Locator, interpolate
+from torchid.elastic.locator import Locator
+from torchid.elastic.projection import interpolate
 from torchid.elastic.summary import automatic_radius
 from torchid.inputs import (
     ArrayLike,
@@ -29,7 +31,7 @@ from torchid.inputs import (
     float_type,
     resolve_device,
 )
-from torchid.memory import chunks
+from torchid.memory import chunks, require
 
 
 class ElasticEstimator(Estimator):
@@ -139,17 +141,26 @@ class ElasticEstimator(Estimator):
         """Which of these squared distances are beyond the trimming radius."""
         return squared > (self.trimming_radius_ or math.inf) ** 2
 
-    def _locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The mesh's vertices, and each point's corners, weights and squared distance on it."""
+    def _projections(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The float64 projections, in chunks."""
         vertices, faces = self._mesh(self._nodes(points))
-        return vertices, *Locator(vertices, faces)(points)
+        corners, weights, _ = Locator(vertices, faces)(points)
+        for part in chunks(len(points), 24 * points.shape[1], vertices.device):
+            yield part, interpolate(vertices, corners[part], weights[part])
 
     def _project(self, points: Tensor) -> Tensor:
-        vertices, corners, weights, _ = self._locate(points)
-        result = torch.empty(points.shape, dtype=float_type(points.dtype), device=points.device)
-        for part in chunks(len(points), 24 * points.shape[1], vertices.device):
-            result[part] = interpolate(vertices, corners[part], weights[part])
+        dtype = float_type(points.dtype)
+        require(points.numel() * dtype.itemsize, "The projections of X", points.device)
+        result = torch.empty(points.shape, dtype=dtype, device=points.device)
+        for part, nearest in self._projections(points):
+            result[part] = nearest
         return result
+
+    def _squared_distances(self, points: Tensor) -> Tensor:
+        parts = self._projections(points)
+        return torch.cat(
+            [(points[part].to(nearest) - nearest).square_().nansum(1) for part, nearest in parts]
+        )
 
     def project(self, X: ArrayLike) -> Any:
         """The ``(points, features)`` nearest points of the fitted object, judged on the observed features."""
@@ -167,11 +178,11 @@ class ElasticEstimator(Estimator):
 
     def distance(self, X: ArrayLike) -> Any:
         """The ``(points,)`` distances to the projections, over the observed features."""
-        return Output.like(X)(self._locate(self._points(X))[3].sqrt())
+        return Output.like(X)(self._squared_distances(self._points(X)).sqrt())
 
     def score(self, X: ArrayLike, y: Any = None) -> float:
         """Minus the mean squared `distance`, so that higher is better."""
-        return -float(self._locate(self._points(X))[3].mean())
+        return -float(self._squared_distances(self._points(X)).mean())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

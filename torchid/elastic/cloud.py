@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, together, total
-from torchid.elastic.assignment import assign, dual, screening_type, sum_by_owner, widen
+from torchid.elastic.assignment import (
+    TILE_ROWS,
+    assign,
+    dual,
+    screening_type,
+    sum_by_owner,
+    tiled_product,
+    widen,
+)
 from torchid.memory import budget, chunks
 
 _SPAN_ROWS = 2000
@@ -31,7 +39,7 @@ class Rows:
 
     def blocks(self, n_nodes: int = 0) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Wide rows and their ``(rows, 1)`` weights, in chunks that leave room for scores against nodes."""
-        for part in chunks(self.n_rows, 8 * (n_nodes + 2 * self.width), self.device):
+        for part in even_chunks(self.n_rows, 4 * n_nodes + 8 * self.width, self.device):
             yield self.take(part), None if self.weights is None else self.weights[part]
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
@@ -43,7 +51,7 @@ class Rows:
         duals = dual(nodes, self.width).to(dtype)
         sums = nodes.new_zeros(len(nodes) + 1, self.width)
         for rows, weights in self.blocks(len(nodes)):
-            owner = assign(duals @ rows.to(dtype).mT, radius)[1]
+            owner = assign(tiled_product(duals, rows.to(dtype)), radius)[1].flatten()
             sums += sum_by_owner(rows if weights is None else rows * weights, owner, len(sums))
         return total(sums, self.group) / self.mass
 
@@ -146,7 +154,13 @@ class Cloud(Rows):
         return widen(self.encode(self.points[index]), self.missing)
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
-        return screening_type(self.points, self.device, self.n_points * n_nodes * self.width, resolution)
+        return screening_type(self.device, self.n_points * n_nodes * self.width, resolution)
+
+
+def even_chunks(n_rows: int, row_bytes: int, device: torch.device) -> list[slice]:
+    """`memory.chunks` in multiples of `TILE_ROWS` rows."""
+    groups = chunks(-(-n_rows // TILE_ROWS), TILE_ROWS * row_bytes, device)
+    return [slice(TILE_ROWS * part.start, TILE_ROWS * part.stop) for part in groups]
 
 
 def refuse_blank_rows(points: Tensor, first_row: int) -> Tensor:

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
 from torchid.elastic.energy import grouped
-from torchid.elastic.projection import Locator
+from torchid.elastic.locator import Locator
 from torchid.memory import chunks, require
 
 
@@ -83,7 +83,7 @@ class Skeleton:
         """The nearest places to ``(points, features)``, which may have gaps."""
         corners, weights, squared = Locator(self.nodes, [self.edges])(points)
         incident = torch.from_numpy(incident_edges(self.edges, len(self.nodes))).to(corners.device)
-        node, other = corners.gather(1, weights.argsort(1, descending=True, stable=True)).unbind(1)
+        node, other = corners.gather(1, weights.argsort(dim=1, descending=True, stable=True)).unbind(1)
         edge, position = torch.empty_like(node), weights[:, 1].clone()
         for part in chunks(len(node), 32 * incident.shape[1], node.device):
             fan = incident[node[part]]

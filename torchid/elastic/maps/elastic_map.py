@@ -16,8 +16,9 @@ from torchid.elastic.base import ElasticEstimator, check_nodes
 from torchid.elastic.cloud import Cloud
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
+from torchid.elastic.locator import Locator
 from torchid.elastic.maps.lattices import Lattice, make_lattice
-from torchid.elastic.projection import Locator, interpolate
+from torchid.elastic.projection import interpolate
 from torchid.elastic.summary import principal_axes, summarize
 from torchid.inputs import (
     ArrayLike,
@@ -71,7 +72,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         stiffness: float = 1.0,
         schedule: Sequence[tuple[float, float]] | None = None,
         trimming_radius: float | str | None = None,
-        border: int = 3,
+        border: int = 2,
         init: ArrayLike | None = None,
         solver: str = "em",
         batch_size: int = 1024,
@@ -158,15 +159,14 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
     def _mesh(self, nodes: Tensor) -> tuple[Tensor, list[np.ndarray]]:
         return self.lattice_.vertices(nodes), self.lattice_.faces
 
-    def _coordinates(self, points: Tensor) -> Tensor:
-        _, corners, weights, _ = self._locate(points)
-        chart = torch.tensor(self.lattice_.chart, device=weights.device)
-        return self.lattice_.wrap(interpolate(chart, corners, weights))
-
     def transform(self, X: ArrayLike) -> Any:
         """The ``(points, axes)`` map coordinates of the points' projections."""
         points = self._points(X)
-        return Output.like(X)(self._coordinates(points).to(float_type(points.dtype)))
+        corners, weights, _ = Locator(*self._mesh(self._nodes(points)))(points)
+        chart = torch.tensor(self.lattice_.chart, device=weights.device)
+        return Output.like(X)(
+            self.lattice_.wrap(interpolate(chart, corners, weights).to(float_type(points.dtype)))
+        )
 
     def inverse_transform(self, X: ArrayLike) -> Any:
         """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates.

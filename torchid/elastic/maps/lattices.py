@@ -27,7 +27,7 @@ _GRIDS = {
     "cube": ((False, False, False), 1.0),
 }
 _SPHERE_AREA = 12.0
-_STRETCH, _BEND = 1e-5, 1e-2
+_STRETCH, _BEND = 1e-4, 1.5e-3
 
 
 @dataclass

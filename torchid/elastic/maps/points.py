@@ -13,7 +13,7 @@ from torchid.elastic.base import ElasticEstimator, check_nodes
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
-from torchid.elastic.projection import Locator
+from torchid.elastic.locator import Locator
 from torchid.elastic.summary import principal_axes, summarize
 from torchid.inputs import ArrayLike, Device, Output, check_count
 

@@ -1,0 +1,63 @@
+"""What the figures of maps and graphs share: points by class, and a view along the principal axes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.lines import Line2D
+
+from torchid.elastic.cloud import Cloud
+from torchid.elastic.summary import principal_axes
+from torchid.inputs import ArrayLike, as_labels, check_points
+from torchid.plot.common import class_colors, literal, to_numpy
+
+_MAX_POINTS = 20_000
+_NO_CLASS = (0.45, 0.45, 0.45, 1.0)
+
+
+def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: bool = False) -> None:
+    """Draw ``(points, 2 or 3)`` positions, coloured by label. Of very many, a fixed sample is drawn."""
+    classes, codes = [], torch.full((len(points),), -1)
+    if labels is not None:
+        classes, codes = as_labels(labels, len(points), torch.device("cpu"))
+    colors = np.vstack([class_colors(len(classes)), _NO_CLASS])
+    # A shuffled order keeps the last class from covering the others.
+    shown = np.random.default_rng(0).permutation(len(points))[:_MAX_POINTS]
+    size = np.clip(12_000 / len(shown), 1, 30)
+    style = {"edgecolors": "white", "linewidths": size / 50} if outlined else {"linewidths": 0, "alpha": 0.7}
+    ax.scatter(*points[shown].T, s=size, c=colors[codes.numpy()[shown]], **style)
+    if classes:
+        keys = [Line2D([], [], color=color, marker="o", linestyle="") for color in colors[:-1]]
+        columns = -(-len(classes) // 20)
+        ax.legend(
+            keys,
+            map(literal, classes),
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            frameon=False,
+            ncols=columns,
+        )
+
+
+def principal_view(
+    model: Any, X: ArrayLike, labels: ArrayLike | None, ax: Any, n_axes: int, width: float
+) -> Any:
+    """Draw the points and a fitted object's edges on the data's first principal components."""
+    points = check_points(model.impute(X))
+    cloud = Cloud(points)
+    directions, spreads = principal_axes(cloud, n_axes)
+    scores = torch.cat([rows[:, : cloud.n_features] @ directions.mT for rows, _ in cloud.blocks()])
+    nodes = to_numpy(cloud.encode(torch.tensor(to_numpy(model.nodes_))) @ directions.mT) * cloud.scale
+    scatter(ax, to_numpy(scores) * cloud.scale, labels)
+    lines = segments(nodes, to_numpy(model.edges_))
+    ax.plot(*lines.T, color="0.1", linewidth=width, marker="o", markersize=2.2 * width, zorder=3)
+    for k, name in enumerate("xyz"[:n_axes]):
+        ax.set(**{f"{name}label": f"PC{k + 1} ({float(spreads[k]) ** 2:.0%})"})
+    return ax
+
+
+def segments(nodes: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The edges as one line, broken by NaN."""
+    return np.concatenate([nodes[edges], np.full_like(nodes[edges[:, :1]], np.nan)], 1).reshape(
+        -1, nodes.shape[1]
+    )

@@ -1,0 +1,78 @@
+"""Figures of principal graphs: over the data, their growth, and a feature along them."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.patheffects import withStroke
+from scipy.special import softmax
+
+from torchid.inputs import ArrayLike
+from torchid.plot.common import axes, class_colors, literal, to_numpy
+from torchid.plot.elastic import principal_view, scatter
+
+_CURVE_POINTS = 30
+
+
+def graph_on_pca(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None) -> Any:
+    """The graph over the points, on their first two principal components."""
+    ax = principal_view(graph, X, labels, axes(ax, (7.5, 5.5)), 2, 1.6)
+    ax.set_aspect("equal", adjustable="datalim")
+    return ax
+
+
+def accuracy_complexity(graph: Any, ax: Any = None) -> Any:
+    """Geometric complexity against the variance explained as the graph grew, with its barcode at each new fork."""
+    history, ax = graph.history_, axes(ax)
+    x, y = np.array(history["variance_explained"]), np.array(history["geometric"])
+    ax.plot(x, y, marker="o", markersize=4)
+    forks = [barcode.split("||")[0] for barcode in history["barcode"]]
+    for step, barcode in enumerate(history["barcode"]):
+        if step and forks[step] != forks[step - 1]:
+            ax.annotate(barcode, (x[step], y[step]), (-6, 2), textcoords="offset points", ha="right", size=8)
+    chosen = np.abs(np.array(history["n_nodes"]) - len(graph.nodes_)).argmin()
+    ax.plot(
+        x[chosen],
+        y[chosen],
+        "o",
+        markersize=11,
+        fillstyle="none",
+        label=f"{history['n_nodes'][chosen]} nodes",
+    )
+    ax.set(xlabel="variance explained by the nodes", ylabel="geometric complexity")
+    ax.legend(frameon=False, loc="upper left")
+    return ax
+
+
+def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0, ax: Any = None) -> Any:
+    """A quantity against pseudotime from ``root``, with a local mean for each branch.
+
+    ``values`` is one number for each row of ``X``, or a column's number or name.
+    """
+    name = getattr(values, "name", None) or "value"
+    if isinstance(values, str):
+        name, values = values, X[values]
+    elif np.ndim(values) == 0:
+        name, values = f"feature {values}", to_numpy(X)[:, values]
+    times, branch, heights = to_numpy(graph.pseudotime(X, root)), to_numpy(graph.predict(X)), to_numpy(values)
+    if heights.shape != times.shape:
+        raise ValueError(
+            f"values must have one entry for each of the {len(times)} rows of X; got {heights.shape}."
+        )
+    known = np.isfinite(heights) & (branch >= 0)
+    times, branch, heights, ax = times[known], branch[known], heights[known], axes(ax, (7.5, 4.5))
+    scatter(ax, np.column_stack([times, heights]), branch)
+    present, bandwidth = np.unique(branch), np.ptp(times) / 30 or 1.0
+    for label, color in zip(present, class_colors(len(present)), strict=True):
+        t, y = times[branch == label], heights[branch == label]
+        grid = np.linspace(t.min(), t.max(), _CURVE_POINTS)
+        means = [np.average(y, weights=softmax(-(((t - at) / bandwidth) ** 2) / 2)) for at in grid]
+        ax.plot(
+            grid,
+            means,
+            color=color,
+            linewidth=2.5,
+            path_effects=[withStroke(linewidth=4, foreground="white")],
+        )
+    ax.get_legend().set_title("branch")
+    ax.set(xlabel=f"pseudotime from node {root}", ylabel=literal(name))
+    return ax
