@@ -1,4 +1,4 @@
-"""Quality criteria for any projection or embedding ``P`` of data ``X``, with one row of ``P`` per row of ``X``.
+"""Quality criteria for any projection or embedding ``P`` of data ``X``, row for row.
 
 ``X`` may have gaps (NaN). Residuals count observed entries only; for distances between rows, a gap holds its
 column's mean. Above ``max_points`` rows a criterion uses a random sample, the same one for every ``P``.
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchid.elastic.cloud import Cloud
+from torchid.elastic.summary import principal_axes
 from torchid.inputs import ArrayLike, as_labels, as_points, check_choice, check_count
 from torchid.memory import chunks, require
 from torchid.neighbors import search
@@ -40,7 +42,7 @@ def qdm(
     max_points: int = _QDM_POINTS,
     random_state: Seed = 0,
 ) -> float:
-    """Quality of distance mapping: the correlation of distances in ``X`` and in ``P`` on the natural PCA pairs.
+    """Quality of distance mapping: the correlation of distances in ``X`` and ``P`` on natural PCA pairs.
 
     The first pair is the farthest one. Each next pair joins the point farthest from all chosen so far to the
     nearest of them. ``method`` is "pearson" or "spearman".
@@ -55,7 +57,7 @@ def qdm(
 def qnp(
     X: ArrayLike, P: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
 ) -> float:
-    """Quality of neighbourhood preservation: the share of a point's ``k`` neighbours in ``X`` that ``P`` keeps.
+    """Quality of neighbourhood preservation: the share of ``k`` neighbours in ``X`` that ``P`` keeps.
 
     Sampled points look for their neighbours among all points.
     """
@@ -68,7 +70,7 @@ def qnp(
 def qgc(
     P: ArrayLike, labels: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
 ) -> dict[Any, float]:
-    """Quality of group compactness: for each label, the share of its points' ``k`` neighbours that have it too.
+    """Quality of group compactness: for each label, the share of its points' neighbours that have it.
 
     The sample takes equally from all labels, so that a rare one is scored in full. ``qgc(X, labels)`` gives
     the values before projection.
@@ -102,8 +104,9 @@ def quality_table(
     residuals = {name: _rms(data, P) for name, P in embeddings.items() if P.shape == data.shape}
     counts = [n for n in components if check_count(n, "components") <= min(len(data) - 1, data.shape[1])]
     if counts:
-        mean, axes = _principal_axes(filled, max(counts))
-        scores = (filled.double() - mean) @ axes.T
+        cloud = Cloud(filled)
+        mean, axes = cloud.centre, principal_axes(cloud, max(counts))[0]
+        scores = (filled - mean) @ axes.T
         for n in counts:
             embeddings[f"PC{n}"] = scores[:, :n].contiguous()
             residuals[f"PC{n}"] = _rms(data, torch.addmm(mean, scores[:, :n], axes[:n]))
@@ -123,11 +126,6 @@ def quality_table(
             **{f"QGC {label}": value for label, value in groups.items()},
         }
     return pd.DataFrame(table)
-
-
-def _principal_axes(points: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    mean = points.double().mean(0)
-    return mean, torch.linalg.svd(points - mean, full_matrices=False).Vh[:n]
 
 
 def _data_and_projection(X: ArrayLike, P: ArrayLike) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import torchid
+from torchid.elastic.maps.lattices import custom_lattice
+from torchid.nn import ElasticLayer
+
+
+def saddle(n=300, seed=0):
+    u = np.random.default_rng(seed).normal(size=(n, 4)) * [1, 0.7, 0.05, 0.05]
+    return u + np.outer(u[:, 0] * u[:, 1], [0, 0, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torchid.ElasticMap((5, 4), trimming_radius=0.5),
+        lambda: torchid.ElasticMap((4, 5), topology="cylinder"),
+        lambda: torchid.ElasticMap(20, topology="sphere"),
+        lambda: torchid.PrincipalTree(n_nodes=10),
+    ],
+)
+def test_a_layer_from_an_estimator_computes_as_it_does(make, device):
+    X, new = torch.tensor(saddle(), device=device), torch.tensor(saddle(seed=1), device=device)
+    fitted = make().fit(X)
+    layer = ElasticLayer.from_estimator(fitted, dtype=torch.float64)
+    torch.testing.assert_close(layer.project(new), fitted.project(new))
+    assert layer.energy(X).item() == pytest.approx(fitted.energy_)
+    assert layer.energy().item() == pytest.approx(fitted.energy_ - fitted.mse_)
+    if isinstance(fitted, torchid.ElasticMap):
+        torch.testing.assert_close(layer(new.view(10, 30, 4)), fitted.transform(new).view(10, 30, -1))
+    else:
+        torch.testing.assert_close(layer(fitted.nodes_), fitted.metro_layout())
+    assert layer.nodes.data_ptr() != fitted.nodes_.data_ptr()
+
+
+def test_descent_on_a_fresh_layer_reaches_the_energy_of_em(device):
+    X = torch.tensor(saddle(), dtype=torch.float32, device=device)
+    layer = ElasticLayer(4, (4, 4)).to(device)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.03)
+    for _ in range(200):
+        optimizer.zero_grad()
+        layer.energy(X).backward()
+        optimizer.step()
+    assert layer.energy(X).item() == pytest.approx(torchid.ElasticMap((4, 4)).fit(X).energy_, rel=0.05)
+
+
+FORK = custom_lattice([[0, 0], [1, 0], [-1, 1], [-1, -1]], [[0, 1], [0, 2], [0, 3]])
+
+
+@pytest.mark.parametrize("topology", ["rectangle", "torus", FORK])
+@pytest.mark.parametrize("method", ["transform", "project", "energy"])
+def test_gradcheck_in_points_and_nodes(topology, method, device):
+    layer = ElasticLayer(4, (3, 3), topology=topology, border=1).to(device, torch.float64)
+    Z = torch.tensor(saddle(12), device=device, requires_grad=True)
+    layer.nodes.data += torch.tensor(saddle(len(layer.nodes), 1), device=device) / 10
+    assert torch.autograd.gradcheck(lambda Z, _: getattr(layer, method)(Z), (Z, layer.nodes))
+
+
+def outputs_and_gradients(layer, Z):
+    Z = Z.detach().requires_grad_()
+    result = layer(Z)
+    return result, *torch.autograd.grad(result.square().sum() + layer.energy(Z), (Z, layer.nodes))
+
+
+def test_autocast_state_dict_and_dtypes(device):
+    Z = torch.tensor(saddle(), device=device).bfloat16()
+    trained = ElasticLayer.from_estimator(torchid.ElasticMap((4, 4), stiffness=3).fit(saddle())).to(device)
+    layer = ElasticLayer(4, (4, 4)).to(device)
+    layer.load_state_dict(trained.state_dict())
+    with torch.autocast(device.type, torch.bfloat16):
+        cast = outputs_and_gradients(layer, Z)
+    torch.testing.assert_close(cast, outputs_and_gradients(trained, Z), rtol=0, atol=0)
+    assert layer.bfloat16()(Z).dtype == torch.bfloat16
+
+
+def test_it_compiles_to_one_graph(device):
+    layer = ElasticLayer(4, (3, 4), topology="cylinder", border=1).to(device)
+    Z = torch.tensor(saddle(), dtype=torch.float32, device=device)
+
+    def loss(Z):
+        return layer(Z).sum() + layer.energy(Z)
+
+    compiled, plain = torch.compile(loss, fullgraph=True, backend="aot_eager")(Z), loss(Z)
+    torch.testing.assert_close(compiled, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(value, layer.nodes) for value in (compiled, plain)))
+
+
+def test_it_reads_nothing_on_the_host_and_stays_on_its_device():
+    layer = ElasticLayer(4, (3, 3)).to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        Z = torch.empty(7, 4, device="meta")
+        assert (layer(Z) + layer.energy(Z)).shape == (7, 2)
+
+
+def test_collapsed_nodes_give_finite_gradients():
+    layer = ElasticLayer(4, (3, 3), output="projection")
+    torch.nn.init.zeros_(layer.nodes)
+    assert all(part.isfinite().all() for part in outputs_and_gradients(layer, torch.tensor(saddle()).float()))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match=r"shape \(..., 4\)"):
+        ElasticLayer(4)(torch.zeros(5, 3))
+    with pytest.raises(ValueError, match="output"):
+        ElasticLayer(4, output="nodes")
+    with pytest.raises(ValueError, match="not fitted"):
+        ElasticLayer.from_estimator(torchid.ElasticMap())
+    with pytest.raises(MemoryError, match="GB"):
+        ElasticLayer(10**12)

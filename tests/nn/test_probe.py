@@ -1,0 +1,394 @@
+import re
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchid
+from torchid.nn import probing
+from torchid.nn.blocks import choose_layers
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture
+def clouds(monkeypatch):
+    """The points that reach the estimator, in the order of their inputs, one tensor per layer and pooling."""
+    seen, measure = [], probing.measure
+
+    def spy(sample, *args):
+        seen.append(sample.points[sample.inputs.argsort(stable=True)].cpu())
+        return measure(sample, *args)
+
+    monkeypatch.setattr(probing, "measure", spy)
+    return seen
+
+
+def flat(n, dimension, n_features=8):
+    return torch.randn(n, dimension) @ torch.linalg.qr(torch.randn(n_features, dimension)).Q.T
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout())
+
+    def forward(self, x):
+        return x + self.net(x), None
+
+
+class Reader(nn.Module):
+    """A causal sequence model with Hugging Face's arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(500, 12), nn.Embedding(20, 12)
+        self.blocks = nn.ModuleList([Block(12), Block(12)])
+
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, labels=None):
+        assert labels is None
+        x = self.words(input_ids) + self.places.weight[: input_ids.shape[1]]
+        x = (x * attention_mask[..., None]).cumsum(1)
+        for block in self.blocks:
+            x = block(x)[0]
+        return OrderedDict(loss=x.mean(), last_hidden_state=x)
+
+
+def texts(n=120, shortest=3):
+    return [torch.randint(1, 500, (length,)) for length in torch.randint(shortest, 12, (n,)).tolist()]
+
+
+def padded(rows, size, side="right"):
+    for start in range(0, len(rows), size):
+        ids = nn.utils.rnn.pad_sequence(rows[start : start + size], batch_first=True, padding_side=side)
+        yield {
+            "input_ids": ids,
+            "attention_mask": (ids > 0).long(),
+            "labels": ids,
+            "source": ["a"] * len(ids),
+        }
+
+
+def alone(model, rows):
+    with torch.no_grad():
+        return [model.eval()(row[None], torch.ones(1, len(row)))["last_hidden_state"][0] for row in rows]
+
+
+def test_a_bottleneck_shows_in_the_profile(device):
+    model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.Linear(32, 2), nn.Linear(2, 16)).to(device)
+    profile = torchid.probe(model, flat(1000, 4))
+    assert profile.dimensions == pytest.approx({"0": 4, "2": 2, "3": 2}, rel=0.1)
+    frame = profile.to_frame()
+    assert frame[["n_points", "n_features"]].to_numpy().tolist() == [[1000, 32], [1000, 2], [1000, 16]]
+    assert ((frame.low <= frame.dimension) & (frame.dimension <= frame.high)).all()
+    assert len(profile["0"].scales.dimensions) > 3
+    assert "n_points" in repr(profile)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, X):
+        self.X = X
+
+    def __iter__(self):
+        return iter(self.X)
+
+
+FORMS = {
+    "float64 array": lambda X, y: X.double().numpy(),
+    "split": lambda X, y: X.split(25),
+    "tuple": lambda X, y: (X, y),
+    "data set": lambda X, y: TensorDataset(X, y),
+    "loader": lambda X, y: DataLoader(TensorDataset(X, y), 7),
+    "loader without length": lambda X, y: DataLoader(Stream(X), 7),
+    "named dict": lambda X, y: {"input": X, "labels": y},
+    "other dicts": lambda X, y: ({"image": part, "label": y[: len(part)]} for part in X.split(30)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_data_reaches_the_model(form, clouds, device):
+    model, X = nn.Linear(8, 5), flat(100, 3)
+    expected = model(X).detach()
+    assert list(torchid.probe(model.to(device), FORMS[form](X, torch.arange(100) % 2)).dimensions) == [
+        "output"
+    ]
+    torch.testing.assert_close(clouds[0], expected)
+
+
+def test_several_inputs_and_a_forward_of_ones_own(clouds):
+    model, a, b = nn.Bilinear(8, 8, 4), flat(80, 2), flat(80, 2)
+    torchid.probe(model, DataLoader(TensorDataset(a[:1].expand(80, -1), b, torch.zeros(80)), 16))
+    torchid.probe(
+        model, [["first", "half"], ["second"]], forward=lambda m, batch: m(a[len(batch) - 1 :: 2], b[:40])
+    )
+    torch.testing.assert_close(clouds[0], model(a[:1].expand(80, -1), b).detach())
+    torch.testing.assert_close(clouds[1], model(torch.cat([a[1::2], a[::2]]), b[:40].repeat(2, 1)).detach())
+
+
+def test_layers_are_chosen_by_structure_name_pattern_or_type():
+    model = Reader()
+    for layers in [None, "blocks.*", Block, re.compile(r"blocks\.\d"), ["blocks.1", model.blocks[0]]]:
+        assert list(choose_layers(model, layers)) == ["blocks.0", "blocks.1"]
+    assert list(choose_layers(model, "*.net")) == ["blocks.0.net", "blocks.1.net"]
+    with pytest.raises(ValueError, match=r"No module matches 'h\.0'.*blocks\.0"):
+        choose_layers(model, "h.0")
+
+    class Stage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(Block(2))
+
+    assert list(choose_layers(nn.Sequential(Stage(), Stage()), None)) == ["0.layers.0", "1.layers.0"]
+
+
+def test_in_place_activations_and_modules_called_twice(clouds):
+    relu, linear, X = nn.LeakyReLU(0.5, inplace=True), nn.Linear(8, 8), flat(100, 3)
+    before = X.clone()
+    assert list(torchid.probe(nn.Sequential(relu, linear, relu), X).dimensions) == ["0", "1", "0#2"]
+    assert torch.equal(X, before)
+    middle = linear(relu(before)).detach()
+    torch.testing.assert_close(clouds[1:], [middle, relu(middle.clone())])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("skip", [0, 2])
+def test_poolings_equal_those_of_unpadded_texts(side, skip, clouds, device):
+    model, rows = Reader(), texts()
+    states = alone(model, rows)
+    poolings = {
+        "auto": lambda h: h[max(1, skip) :].mean(0),
+        "mean": lambda h: h[skip:].mean(0),
+        "first": lambda h: h[skip],
+        "last": lambda h: h[-1],
+        (lambda h, mask: (h * mask[..., None]).sum(1)): lambda h: h.sum(0),
+    }
+    profile = torchid.probe(
+        model.to(device), padded(rows, 32, side), "output", pooling=poolings, skip_tokens=skip
+    )
+    assert list(profile.results) == ["auto", "mean", "first", "last", "lambda"]
+    expected = [torch.stack([pool(h) for h in states]) for pool in poolings.values()]
+    torch.testing.assert_close(clouds, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_left_padding_that_reaches_the_model_is_pooled_away(clouds):
+    model, rows = Reader(), texts()
+    nn.init.zeros_(model.places.weight)
+
+    def forward(model, batch):
+        return model(batch["input_ids"], batch["attention_mask"])
+
+    torchid.probe(
+        model,
+        padded(rows, 32, "left"),
+        "output",
+        pooling=["first", "last", "tokens"],
+        skip_tokens=1,
+        forward=forward,
+    )
+    states = alone(model, rows)
+    expected = [torch.stack([h[place] for h in states]) for place in (1, -1)]
+    torch.testing.assert_close(clouds[:2], expected, rtol=1e-4, atol=1e-4)
+    tokens = torch.cat([h[1:] for h in states])
+    torch.testing.assert_close(clouds[2].sort(0).values, tokens.sort(0).values, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mask_in_a_tuple_is_not_taken_for_labels(clouds):
+    model, rows = Reader(), texts()
+    torchid.probe(
+        model,
+        [(b["input_ids"], b["attention_mask"]) for b in padded(rows, 50, "left")],
+        "output",
+        pooling="last",
+    )
+    torch.testing.assert_close(clouds[0], torch.stack([h[-1] for h in alone(model, rows)]))
+
+
+def test_one_cloud_per_sequence():
+    model, rows = Reader(), texts(30)
+    result = torchid.probe(model, padded(rows, 8), "output", pooling="sequence")["output"]
+    expected = {
+        i: float(torchid.MLE(k=5).fit(h).dimension_) for i, h in enumerate(alone(model, rows)) if len(h) > 5
+    }
+    assert dict(zip(result.inputs, result.per_sequence, strict=True)) == pytest.approx(expected, rel=1e-4)
+    assert result.dimension == pytest.approx(sum(expected.values()) / len(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize(("conv", "shape"), [(nn.Conv1d, (9,)), (nn.Conv2d, (5, 4))])
+def test_feature_maps_pool_over_space(conv, shape, clouds):
+    model, X = conv(2, 6, 3), torch.randn(60, 2, *shape)
+    torchid.probe(model, X, pooling=["auto", "flatten"])
+    maps = model(X).detach()
+    torch.testing.assert_close(clouds, [maps.flatten(2).mean(2), maps.flatten(1)])
+
+
+def test_tokens_first_and_packed_sequences(clouds):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 6)
+
+        def forward(self, x, lengths):
+            return self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))[1][0]
+
+    model, X, lengths = Packed(), torch.randn(60, 7, 4), torch.randint(2, 8, (60,))
+    torchid.probe(model, [(X, lengths)], pooling="last")
+    torchid.probe(model.gru, X.transpose(0, 1).split(20, 1), pooling="last")
+    torch.testing.assert_close(
+        clouds, [model(X, lengths).detach(), model.gru(X.transpose(0, 1))[0][-1].detach()]
+    )
+
+
+@pytest.mark.parametrize("pooling", ["auto", "tokens"])
+def test_batch_size_order_and_repeats_change_nothing(pooling, device):
+    model, rows = Reader().to(device), texts(300)
+    runs = [padded(rows, 300), padded(rows[::-1], 7, "left"), padded(rows + rows[:200], 33)]
+    first, *others = (torchid.probe(model, run, pooling=pooling, max_points=150) for run in runs)
+    assert len(first["blocks.0"].inputs) == 150
+    for other in others:
+        assert other.dimensions == pytest.approx(first.dimensions, rel=1e-3)
+
+
+def test_repeats_merge_even_when_bfloat16_sets_them_apart(device):
+    class Rounding(nn.Linear):
+        def forward(self, input):
+            return super().forward(input) * (1 + 0.01 * torch.randn(len(input), 8, device=device)).bfloat16()
+
+    X = flat(400, 6)
+    result = torchid.probe(Rounding(8, 8).to(device, torch.bfloat16), torch.cat([X, X]))["output"]
+    assert result.n_points == 400
+    assert result.dimension == pytest.approx(6, rel=0.2)
+
+
+def test_the_memory_budget_holds_however_many_batches_arrive(monkeypatch):
+    held, budget = [], 2**20
+
+    class Watched(probing.Recorder):
+        def start(self, *args):
+            parts = [part for stream in self.streams.values() for part in stream.reservoir.parts]
+            held.append(sum(column.untyped_storage().nbytes() for part in parts for column in part))
+            super().start(*args)
+
+    monkeypatch.setattr(probing, "Recorder", Watched)
+    model = nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 128))
+    with torchid.memory_budget(budget):
+        profile = torchid.probe(model, (torch.randn(100, 3) for _ in range(100)))
+        with pytest.raises(MemoryError, match="would need"):
+            torchid.probe(nn.Linear(3, 10_000), torch.randn(100, 3))
+    assert budget / 4 < max(held) <= budget / 2
+    assert profile["0"].inputs.tolist() == profile["1"].inputs.tolist()
+    assert profile["0"].inputs.mean() == pytest.approx(5000, rel=0.1)
+    assert "random sample" in profile["1"].notes[-1]
+
+
+def test_whitening_sees_past_a_dominant_direction(device):
+    X = torch.randn(1000, 4) * torch.tensor([1000, 1, 1, 1])
+    model = nn.Linear(4, 32).to(device)
+    result = torchid.probe(model, X, whiten=True)["output"]
+    assert any("One direction dominates, with 100%" in note for note in result.notes)
+    assert float(result.whitened.dimension) == pytest.approx(4, rel=0.1)
+    assert not any("dominates" in note for note in torchid.probe(model, torch.randn(300, 4))["output"].notes)
+
+
+def test_by_class_and_by_segment(device):
+    X, labels = (
+        torch.cat([flat(300, 1), flat(300, 5) + 5, flat(1, 2)]),
+        ["line"] * 300 + ["ball"] * 300 + ["lone"],
+    )
+    profile = torchid.probe(
+        nn.Linear(8, 16).to(device), {"input": X, "label": labels}, by_class=True, segment=True
+    )
+    result, row = profile["output"], profile.to_frame().iloc[0]
+    assert [row["class line"], row["class ball"], row["segments"]] == pytest.approx([1, 5, 2], rel=0.15)
+    assert "Class lone has no estimate" in row["notes"]
+    assert (result.segments.labels_.cpu().numpy() == (result.inputs >= 300)).mean() > 0.98
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.frozen = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("cache", torch.zeros(1))
+        self.cached = 1
+
+    def forward(self, x):
+        self.calls += 1
+        self.cache, self.cached = torch.ones(len(x)), len(x)
+        return self.frozen(self.norm(self.linear(x)))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_and_the_random_state_are_left_as_they_were(fails):
+    model, X = Stateful(), flat(100, 3)
+    model.frozen.eval()
+    pending = model(X).square().sum()
+    before, state = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
+    if fails:
+        with pytest.raises(RuntimeError, match="shapes"):
+            torchid.probe(model, [X[:50], X[:, :5]])
+    else:
+        torchid.probe(model, DataLoader(X, 30, shuffle=True))
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert [module.training for module in model.modules()] == [True, True, True, False]
+    assert model.cached == 100
+    assert not any(module._forward_hooks for module in model.modules())
+    assert torch.equal(torch.get_rng_state(), state)
+    pending.backward()
+
+
+def test_a_compiled_model():
+    model, X = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), flat(100, 3)
+    compiled = torch.compile(model, backend="eager")
+    compiled(X)
+    assert torchid.probe(compiled, [X]).dimensions == torchid.probe(model, [X]).dimensions
+
+
+def test_a_layer_without_an_estimate_is_reported_and_spares_the_rest():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Threshold(100, 0))
+    model[0].unused = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="No estimate for 2"):
+        profile = torchid.probe(model, flat(100, 3), ["0", "1", "0.unused"])
+    assert list(profile.dimensions) == ["0"]
+    assert "distinct" in profile.skipped["1", "auto"]
+    assert "never called" in profile.skipped["0.unused", "auto"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model, X: torchid.probe(model, []), "no batches"),
+        (lambda model, X: torchid.probe(model, X / 0), "NaN|inf"),
+        (lambda model, X: torchid.probe(model, X, pooling="max"), "pooling must be one of"),
+        (lambda model, X: torchid.probe(model, X, pooling="sequence"), "no tokens"),
+        (lambda model, X: torchid.probe(model, X, by_class=True), "one label per input"),
+        (lambda model, X: torchid.probe(model, (X, X[:5, 0])), "differ in length"),
+        (
+            lambda model, X: torchid.probe(model, [X.view(-1, 2, 8), X.view(-1, 4, 8)], pooling="flatten"),
+            "width",
+        ),
+        (lambda model, X: torchid.probe(nn.LazyLinear(3), X), "lazy"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(nn.Linear(8, 4), flat(100, 3))
+
+
+def test_the_plot_shows_each_pooling():
+    from matplotlib.figure import Figure
+
+    profile = torchid.probe(Reader(), padded(texts(), 64), pooling=["auto", "last"], whiten=True)
+    ax = profile.plot(Figure().add_subplot())
+    assert [line.get_label() for line in ax.lines] == ["auto", "auto, whitened", "last", "last, whitened"]
+    assert list(ax.lines[0].get_ydata()) == list(profile.dimensions.values())
+    assert (ax.get_xlabel(), [text.get_text() for text in ax.get_xticklabels()]) == (
+        "layer of blocks",
+        ["0", "1"],
+    )

@@ -1,0 +1,73 @@
+"""The dimension of representations that arrive batch by batch, for logging during training."""
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, gather_objects
+from torchid.inputs import ArrayLike, as_tensor, check_count, float_type
+from torchid.memory import budget
+from torchid.nn.profile import LayerDimension, measure
+from torchid.nn.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
+from torchid.sampling import Seed, make_generator
+
+
+class DimensionAccumulator:
+    """Keeps a random sample of at most ``max_points`` distinct rows, within the memory budget.
+
+    The sample depends on the rows alone: not on their order, their batches or the ranks that saw them.
+    ``whiten`` adds the estimate after whitening.
+    """
+
+    def __init__(self, max_points: int = 10_000, *, whiten: bool = False, random_state: Seed = 0) -> None:
+        self.max_points, self.whiten = check_count(max_points, "max_points", 3), whiten
+        self._seed = make_generator(random_state, torch.device("cpu")).initial_seed()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every row."""
+        self._reservoir, self._n_seen, self._precision = Reservoir(self.max_points), 0, 0.0
+
+    def update(self, Z: ArrayLike, mask: ArrayLike | None = None) -> None:
+        """Add a detached copy of ``(..., features)`` rows, or of those in a ``(...)`` mask."""
+        values = as_tensor(Z, "Z").detach()
+        real = (
+            torch.ones(values.shape[:-1], device=values.device) if mask is None else as_tensor(mask, "mask")
+        )
+        if values.ndim < 2:
+            raise ValueError(f"Z must have shape (..., points, features); got {tuple(values.shape)}.")
+        if real.shape != values.shape[:-1]:
+            raise ValueError(f"mask must have shape {tuple(values.shape[:-1])}; got {tuple(real.shape)}.")
+        points = values.flatten(0, -2).to(float_type(values.dtype), copy=True)
+        keys = scramble(fingerprints(points) ^ self._seed).where(
+            real.to(points.device).flatten() != 0, NO_ROW
+        )
+        inputs = torch.arange(self._n_seen, self._n_seen + len(points), device=points.device)
+        self._reservoir.capacity = min(self._reservoir.capacity, budget(points.device) // row_cost(points))
+        self._reservoir.add(Sample(points, keys, inputs, torch.full_like(inputs, -1)))
+        self._n_seen += len(points)
+        self._precision = torch.finfo(values.dtype if values.is_floating_point() else points.dtype).eps
+
+    def compute(self, process_group: Group = None) -> LayerDimension:
+        """The estimate so far. With a process group every rank must call this, and gets that of all rows."""
+        own = self._reservoir.sample() if self._reservoir.parts else None
+        sample, precision = own, self._precision
+        if process_group is not None:
+            sample, precision = self._from_all_ranks(own, process_group)
+        if sample is None:
+            raise ValueError("There is nothing to estimate: call update first.")
+        return measure(sample, self._seed, precision if self.whiten else None)
+
+    def _from_all_ranks(self, own: Sample | None, group: Group) -> tuple[Sample | None, float]:
+        """Ranks agree on the last key of the sample first, so that only its rows travel."""
+        keys: Tensor = torch.empty(0, dtype=torch.int64) if own is None else own.keys.cpu()
+        every_key, capacities, precisions = zip(
+            *gather_objects((keys, self._reservoir.capacity, self._precision), group), strict=True
+        )
+        merged = Reservoir(min(capacities))
+        n_sent = int(torch.isin(keys, torch.cat(every_key).unique()[: merged.capacity]).sum())
+        # Indexing copies the rows; a slice would be pickled with all of its storage.
+        sent = None if own is None else Sample(*(column.cpu() for column in own.take(torch.arange(n_sent))))
+        for part in gather_objects(sent, group):
+            if part is not None:
+                merged.add(part if own is None else Sample(*(column.to(own.keys.device) for column in part)))
+        return merged.sample() if merged.parts else None, max(precisions)

@@ -1,0 +1,229 @@
+"""The intrinsic dimension of a batch as a differentiable layer, and a loss on it."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
+from torchid.distributed import Group, gather_objects, gather_rows, rank, together, world_size
+from torchid.inputs import check_choice, check_count, check_number, check_points, float_type
+from torchid.nn.distances import distinct_distances
+
+# Neighbours that are all equally far have an infinite estimate; it stops at this many times the features.
+_CEILING = 10
+# Distances below this share of a point's norm are as likely to be rounding as geometry.
+_RESOLUTION = 1e-4
+# The loss reads a collapsed batch, of dimension 0, as this.
+_LOWEST = 0.01
+
+
+class MemoryQueue(nn.Module):
+    """The latest ``size`` points that a layer saw in training mode. They are part of its ``state_dict``."""
+
+    points: Tensor
+    filled: Tensor
+
+    def __init__(self, size: int, n_features: int) -> None:
+        super().__init__()
+        size, n_features = check_count(size, "size"), check_count(n_features, "n_features")
+        self.register_buffer("points", torch.zeros(size, n_features))
+        self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
+
+    def behind(self, Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The batch followed by the queue, detached, and which of those rows are real."""
+        if Z.shape[1:] != self.points.shape[1:]:
+            raise ValueError(
+                f"This queue needs Z of shape (points, {self.points.shape[1]}); got {tuple(Z.shape)}."
+            )
+        real = self.filled.new_ones(len(Z)) if mask is None else mask
+        return torch.cat([Z.detach(), self.points.to(Z.dtype)]), torch.cat([real, self.filled])
+
+    def keep(self, points: Tensor, real: Tensor) -> None:
+        """Hold the first real rows of what `behind` returned."""
+        newest = (~real).byte().argsort(stable=True)[: len(self.points)]
+        self.points.copy_(points[newest])
+        self.filled.copy_(real[newest])
+
+
+class IntrinsicDimension(nn.Module):
+    """The maximum-likelihood dimension of ``(..., points, features)``, as ``(...)``, with a gradient.
+
+    The value is that of `torchid.MLE`: ``(k - 1) / mean_i sum_j log(r_ik / r_ij)`` over the distinct points.
+    A collapsed cloud uses the neighbours that it has, and reads 0 with fewer than three distinct points.
+    The choice of neighbours carries no gradient.
+
+    Args:
+        k: neighbours per point.
+        pointwise: return each point's own estimate, ``(..., points)``; 0 for masked points.
+        queue: take the neighbours from the batch and these earlier points, all detached.
+        floor: a point whose nearest neighbour is closer than this share of the mean ``r_k`` has its gradient
+            damped, so that none grows past ``1 / floor`` times the usual one. Values are not affected.
+    """
+
+    def __init__(
+        self, k: int = 10, *, pointwise: bool = False, queue: MemoryQueue | None = None, floor: float = 0.01
+    ) -> None:
+        super().__init__()
+        self.k, self.pointwise = check_count(k, "k", 2), pointwise
+        self.floor = check_number(floor, "floor", high=1)
+        self.queue = queue
+
+    def forward(
+        self,
+        Z: Tensor,
+        mask: Tensor | None = None,
+        reference: Tensor | None = None,
+        process_group: Group = None,
+    ) -> Tensor:
+        """Estimate the dimension.
+
+        Args:
+            Z: ``(..., points, features)``.
+            mask: ``(..., points)``, false on padding.
+            reference: ``(..., others, features)`` to take the neighbours from instead of ``Z``; detached.
+            process_group: ``Z`` holds this rank's rows of one cloud. Every rank gets the pooled value for all
+                rows, with a gradient that DistributedDataParallel averages to the single-process one.
+        """
+        if process_group is None:
+            Z, mask, own = *_checked(Z, mask), slice(None)
+        else:
+            Z, mask, own = _all_ranks(Z, mask, process_group)
+        if self.queue is None:
+            dimension = self._estimate(
+                Z, mask, None if reference is None else _checked_reference(reference, Z), None
+            )
+        elif reference is None:
+            points, real = self.queue.behind(Z, mask)
+            dimension = self._estimate(Z, mask, points, real)
+            if self.training:
+                self.queue.keep(points, real)
+        else:
+            raise ValueError("A layer with a queue takes its neighbours from there, not from a reference.")
+        return dimension[..., own] if self.pointwise else dimension
+
+    def _estimate(
+        self, Z: Tensor, mask: Tensor | None, reference: Tensor | None, known: Tensor | None
+    ) -> Tensor:
+        points, findable, queries = (Z, mask, None) if reference is None else (reference, known, Z)
+        if points.shape[-2] <= self.k:
+            raise ValueError(
+                f"k={self.k} neighbours need at least {self.k + 1} points; got {points.shape[-2]}."
+            )
+        distances, _, original = distinct_distances(
+            points.reshape(-1, *points.shape[-2:]),
+            self.k,
+            None if findable is None else findable.reshape(-1, points.shape[-2]),
+            None if queries is None else queries.reshape(math.prod(Z.shape[:-2]), *Z.shape[-2:]),
+        )
+        distances, original = distances.view(*Z.shape[:-1], self.k), original.view(Z.shape[:-1])
+        found = distances.isfinite() if mask is None else distances.isfinite() & mask[..., None]
+        n_ratios = (found.sum(-1) - 1).clamp_min(0).to(Z.dtype)
+        # A missing neighbour stands at the farthest one's distance, where it adds nothing to the statistic.
+        farthest = distances.where(found, 0).max(-1).values.where(n_ratios > 0, 1)
+        distances = distances.where(found, farthest[..., None])
+        statistic = ratio_statistic(distances)
+
+        with torch.no_grad():
+            spacing = masked_mean(farthest, n_ratios > 0).nan_to_num()[..., None]
+            size = torch.linalg.vector_norm(Z, dim=-1).nan_to_num(posinf=0.0)
+            floor = torch.maximum(self.floor * spacing, _RESOLUTION * size)
+            damping = (distances.amin(-1) / floor).clamp_max(1).square()
+        statistic = statistic.detach() + damping * (statistic - statistic.detach())
+        statistic = statistic.clamp_min(n_ratios.clamp_min(1e-9) / (_CEILING * Z.shape[-1]))
+        if self.pointwise:
+            return (n_ratios / statistic).gather(-1, original)
+        return n_ratios.mean(-1) * pooled_dimension(statistic, 1)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}, pointwise={self.pointwise}"
+
+
+class DimensionLoss(nn.Module):
+    """A scalar loss on the pooled dimension ``d`` of ``(..., points, features)``, averaged over the clouds.
+
+    ==========  =========  ==================================
+    target      direction  loss
+    ==========  =========  ==================================
+    a number    None       ``log(d / target)^2``
+    a number    "down"     that, but 0 below the target
+    a number    "up"       that, but 0 above the target
+    None        "down"     ``log d``
+    None        "up"       ``-log d``
+    ==========  =========  ==================================
+
+    The other settings, and the arguments of a call, are those of `IntrinsicDimension`.
+    """
+
+    def __init__(
+        self,
+        target: float | None = None,
+        direction: str | None = None,
+        *,
+        k: int = 10,
+        queue: MemoryQueue | None = None,
+        floor: float = 0.01,
+    ) -> None:
+        super().__init__()
+        check_choice(direction, "direction", (None, "up", "down"))
+        if target is None and direction is None:
+            raise ValueError('DimensionLoss needs a target, or direction="up" or "down".')
+        self.target, self.direction = None if target is None else check_number(target, "target"), direction
+        self.dimension = IntrinsicDimension(k, queue=queue, floor=floor)
+
+    def forward(
+        self,
+        Z: Tensor,
+        mask: Tensor | None = None,
+        reference: Tensor | None = None,
+        process_group: Group = None,
+    ) -> Tensor:
+        excess = self.dimension(Z, mask, reference, process_group).clamp_min(_LOWEST).log()
+        sign = -1 if self.direction == "up" else 1
+        if self.target is None:
+            return sign * excess.mean()
+        excess = sign * (excess - math.log(self.target))
+        return (excess if self.direction is None else excess.relu()).square().mean()
+
+    def extra_repr(self) -> str:
+        return f"target={self.target}, direction={self.direction}"
+
+
+def _checked(Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """``Z`` in float32 or float64, with zeros for its padding, and the mask as booleans."""
+    if not isinstance(Z, Tensor):
+        raise TypeError(f"A layer takes a tensor, not {type(Z).__name__}; torchid.MLE takes arrays.")
+    if Z.ndim < 2 or Z.is_complex() or 0 in (*Z.shape[:-2], Z.shape[-1]):
+        raise ValueError(f"Z must be real, of shape (..., points, features); got {Z.dtype} {tuple(Z.shape)}.")
+    Z = Z.to(float_type(Z.dtype))
+    if mask is None:
+        return Z, None
+    if mask.shape != Z.shape[:-1]:
+        raise ValueError(f"mask must have shape {tuple(Z.shape[:-1])}; got {tuple(mask.shape)}.")
+    mask = mask.to(Z.device, torch.bool)
+    return Z.where(mask[..., None], 0), mask
+
+
+def _checked_reference(reference: Tensor, Z: Tensor) -> Tensor:
+    if (
+        reference.ndim < 2
+        or reference.shape[:-2] not in ((), Z.shape[:-2])
+        or reference.shape[-1] != Z.shape[-1]
+    ):
+        raise ValueError(
+            f"reference must have the features of Z, {tuple(Z.shape)}, and its batch axes or none; "
+            f"got {tuple(reference.shape)}."
+        )
+    return reference.detach().to(Z).expand(*Z.shape[:-2], -1, -1)
+
+
+def _all_ranks(Z: Tensor, mask: Tensor | None, group: Group) -> tuple[Tensor, Tensor, slice]:
+    """Every rank's rows and mask, and where this rank's lie. Only those carry a gradient."""
+    with together(group):
+        Z, mask = _checked(Z, mask)
+    check_points(Z, name="Z", group=group)
+    start = sum(gather_objects(len(Z), group)[: rank(group)])
+    own, everyone = slice(start, start + len(Z)), gather_rows(Z, group)
+    # DistributedDataParallel averages the ranks' gradients, where these should add up.
+    everyone[own] = Z.detach() + world_size(group) * (Z - Z.detach())
+    return everyone, gather_rows(Z.new_ones(len(Z)) if mask is None else mask.to(Z), group) > 0, own

@@ -1,0 +1,142 @@
+"""An elastic map or principal graph as a layer, with its nodes as parameters."""
+
+import math
+from typing import Any, Self
+
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from torchid.elastic.energy import Springs, elastic_energy, make_springs
+from torchid.elastic.maps.lattices import Lattice, custom_lattice, make_lattice
+from torchid.elastic.projection import interpolate, project
+from torchid.inputs import as_tensor, check_choice, check_count, check_number
+from torchid.memory import require
+
+
+class ElasticLayer(nn.Module):
+    """Projects ``(..., features)`` on a mesh through trainable nodes; `energy` is its loss.
+
+    The result is differentiable in the input and in the nodes; the choice of the nearest face is not. A fresh
+    layer starts flat, with unit spread along the first features.
+
+    Args:
+        n_features: the width of the input.
+        shape, topology, stiffness, trimming_radius, border: as for `torchid.ElasticMap`. For a graph, pass a
+            `custom_lattice` of its edges as the topology.
+        output: "coordinates" returns `transform`, ``(..., axes)``; "projection" returns `project`.
+    """
+
+    chart: Tensor
+    spring_index: Tensor
+    spring_coefficients: Tensor
+
+    def __init__(
+        self,
+        n_features: int,
+        shape: int | tuple[int, ...] = (10, 10),
+        *,
+        topology: str | Lattice = "rectangle",
+        stiffness: float = 1.0,
+        trimming_radius: float | None = None,
+        border: int = 3,
+        output: str = "coordinates",
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice(output, "output", ("coordinates", "projection"))
+        self.output, dtype = output, dtype or torch.get_default_dtype()
+        self.lattice = topology if isinstance(topology, Lattice) else make_lattice(topology, shape, border)
+        size, n_axes = self.lattice.coordinates.shape
+        require(
+            32 * size * check_count(n_features, "n_features"),
+            f"A layer of {size:,} nodes",
+            torch.device("cpu"),
+        )
+        axes = torch.eye(max(3, n_axes), n_features, dtype=dtype)
+        axes[2] /= 2  # A torus needs a tube thinner than its ring.
+        self.nodes = nn.Parameter(self.lattice.start(axes))
+        self.radius = (
+            math.inf if trimming_radius is None else check_number(trimming_radius, "trimming_radius")
+        )
+        springs = self.lattice.springs(check_number(stiffness, "stiffness", allow_low=True))
+        self.register_buffer("spring_index", springs.index)
+        self.register_buffer("spring_coefficients", springs.coefficients.to(dtype))
+        self.register_buffer("chart", torch.tensor(self.lattice.chart, dtype=dtype))
+        for order, faces in enumerate(self.lattice.faces):
+            self.register_buffer(f"faces{order}", torch.tensor(faces))
+
+    @classmethod
+    def from_estimator(
+        cls, fitted: Any, output: str = "coordinates", dtype: torch.dtype | None = None
+    ) -> Self:
+        """A copy of a fitted map or graph, with its springs and trimming radius, on the device of its nodes.
+
+        A graph's coordinates are those of its metro map.
+        """
+        check_is_fitted(fitted, "nodes_")
+        nodes = as_tensor(fitted.nodes_)
+        if hasattr(fitted, "lattice_"):
+            lattice, (stretch, rib) = fitted.lattice_, fitted.schedule_[-1]
+            bend = 4 * rib
+        else:
+            lattice, stretch, bend = (
+                custom_lattice(fitted.metro_layout(), fitted.edges_),
+                fitted.stretch,
+                fitted.bend,
+            )
+        layer = cls(
+            nodes.shape[1],
+            topology=lattice,
+            trimming_radius=fitted.trimming_radius_,
+            output=output,
+            dtype=dtype,
+        )
+        with torch.no_grad():
+            layer.nodes.copy_(nodes)
+            layer.spring_coefficients.copy_(
+                make_springs(lattice.edges, lattice.stars, stretch, bend).coefficients
+            )
+        return layer.to(nodes.device)
+
+    def forward(self, Z: Tensor) -> Tensor:
+        return self.transform(Z) if self.output == "coordinates" else self.project(Z)
+
+    def transform(self, Z: Tensor) -> Tensor:
+        """The ``(..., axes)`` map coordinates of the nearest points. They jump at a closed axis's seam."""
+        vertices, corners, weights = self._locate(Z)
+        return self._like(Z, self.lattice.wrap(interpolate(self.chart.to(vertices), corners, weights)))
+
+    def project(self, Z: Tensor) -> Tensor:
+        """The ``(..., features)`` nearest points of the mesh."""
+        return self._like(Z, interpolate(*self._locate(Z)))
+
+    def energy(self, Z: Tensor | None = None) -> Tensor:
+        """The elastic energy on the points ``Z``, or without them that of the springs alone."""
+        springs = Springs(self.spring_index, self.spring_coefficients)
+        return (
+            springs.energy(self.nodes)
+            if Z is None
+            else elastic_energy(*self._widened(Z), springs, self.radius)
+        )
+
+    def _widened(self, Z: Tensor) -> tuple[Tensor, Tensor]:
+        """``(points, features)`` and the nodes, in at least float32."""
+        if Z.shape[-1:] != self.nodes.shape[1:] or not Z.numel():
+            raise ValueError(
+                f"Z must have shape (..., {self.nodes.shape[1]}) and a point; got {tuple(Z.shape)}."
+            )
+        dtype = torch.float64 if torch.float64 in (Z.dtype, self.nodes.dtype) else torch.float32
+        return Z.reshape(-1, Z.shape[-1]).to(dtype), self.nodes.to(dtype)
+
+    def _locate(self, Z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        points, nodes = self._widened(Z)
+        vertices = self.lattice.vertices(nodes)
+        faces = [getattr(self, f"faces{order}") for order in range(len(self.lattice.faces))]
+        return vertices, *project(points, vertices, faces)
+
+    def _like(self, Z: Tensor, rows: Tensor) -> Tensor:
+        return rows.view(*Z.shape[:-1], -1).to(torch.promote_types(Z.dtype, self.nodes.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.nodes.shape[1]}, {self.lattice.topology} {self.lattice.shape}, output={self.output!r}"
