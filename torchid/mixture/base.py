@@ -1,0 +1,148 @@
+"""What the mixture estimators share: reading the data, and using a fit for new points and for classes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchid.base import Estimator
+from torchid.dimension.ratios import ratio_statistic
+from torchid.distributed import Group
+from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_count, check_points
+from torchid.mixture.data import Data, read_data
+from torchid.sampling import Seed
+
+# A new row this much nearer to one fitted point than to the next is that point.
+_COPY = 1e-3
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MixtureEstimator(Estimator):
+    """A mixture of Pareto laws on the ratios of neighbour distances.
+
+    Args:
+        metric: as in `torchid.knn`; with ``"precomputed"``, ``X`` is a distance matrix.
+        period: the sides of a periodic box.
+        device: where to compute; by default, where the data is.
+        random_state: makes a fit repeatable on one device.
+
+    Attributes:
+        labels_: ``(rows,)`` each row's segment. Segments are numbered by rising dimension.
+        probabilities_: ``(rows, segments)``.
+        dimension_pw_: ``(rows,)`` each row's dimension.
+        n_components_: the number of segments.
+        dimensions_, weights_: ``(segments,)`` their dimensions, and their shares of the distinct points.
+        n_duplicates_: the number of rows that were merged into another, whose results they share.
+        converged_, n_iter_: whether the fit converged, and its sweeps or iterations.
+    """
+
+    metric: str = "euclidean"
+    period: Any = None
+    device: Device = None
+    random_state: Seed = None
+
+    def _read(self, X: ArrayLike, n_ratios: int, q: int, group: Group) -> Data:
+        settings = (
+            check_count(n_ratios, "n_ratios"),
+            check_count(q, "q"),
+            self.metric,
+            self.period,
+            self.device,
+        )
+        data, source = read_data(X, *settings, group, type(self).__name__)
+        # A rank may have no rows, and scikit-learn counts features on a row.
+        self._check_features(X, source if len(source) else source.new_zeros(1, source.shape[1]), reset=True)
+        return data
+
+    def _publish(
+        self, X: ArrayLike, data: Data, probabilities: Tensor, per_point: dict[str, Tensor], **others: Any
+    ) -> None:
+        """Set the fitted attributes in the kind of ``X``, with ``per_point`` results spread over its rows."""
+        self._data, self._probabilities, self._output = data, probabilities, Output.like(X)
+        per_point = {"probabilities": probabilities, "labels": probabilities.max(1).indices} | per_point
+        self._labels = per_point["labels"]
+        results = {name: values[data.inverse] for name, values in per_point.items()} | others
+        results |= {"n_components": probabilities.shape[1], "n_duplicates": data.n_duplicates}
+        for name, result in results.items():
+            setattr(self, f"{name}_", self._convert(result))
+
+    def _convert(self, result: Any) -> Any:
+        if isinstance(result, dict):
+            return {name: self._convert(value) for name, value in result.items()}
+        return self._output(result) if isinstance(result, Tensor) else result
+
+    def _fitted(self, name: str) -> Tensor:
+        """A fitted attribute as a tensor on the device of the fit."""
+        check_is_fitted(self, "labels_")
+        return as_tensor(getattr(self, name)).to(self._probabilities.device)
+
+    def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
+        """Of new points' ``(rows, segments)`` labels given their neighbours; and their ratios' weight."""
+        raise NotImplementedError
+
+    def _classify(self, X: ArrayLike, group: Group) -> tuple[Tensor, Tensor]:
+        dimensions, data = self._fitted("dimensions_"), self._data
+        points = check_points(X, group=group)
+        if len(points):
+            self._check_features(X, points, reset=False)
+        lengths, indices = data.query(points.detach(), group)
+        log_prior, weight = self._log_prior(lengths, indices)
+        statistics = ratio_statistic(lengths[:, : data.n_ratios + 1])[:, None]
+        probabilities = (
+            log_prior + weight * (data.n_ratios * dimensions.log() - dimensions * statistics)
+        ).softmax(1)
+        copies, nearest = lengths[:, 0] <= _COPY * lengths[:, 1], indices[:, 0]
+        return (
+            self._labels[nearest].where(copies, probabilities.max(1).indices),
+            self._probabilities[nearest].where(copies[:, None], probabilities.to(self._probabilities)),
+        )
+
+    def predict(self, X: ArrayLike, *, process_group: Group = None) -> Any:
+        """``(rows,)`` segments of new rows, from their neighbours among the fitted points.
+
+        A fitted row gets its own label back. If precomputed, ``X`` holds distances to the fitted rows.
+        After a fit over a ``process_group``, every rank calls this with that group and its own new rows.
+        """
+        return Output.like(X)(self._classify(X, process_group)[0])
+
+    def predict_proba(self, X: ArrayLike, *, process_group: Group = None) -> Any:
+        """``(rows, segments)`` probabilities of new rows: see `predict`."""
+        return Output.like(X)(self._classify(X, process_group)[1])
+
+    def fit_predict(self, X: ArrayLike, y: None = None, **settings: Any) -> Any:
+        """Fit, and return ``labels_``."""
+        return self.fit(X, **settings).labels_
+
+    def dimension_by_class(self, labels: ArrayLike) -> Any:
+        """A data frame with a row for each of the classes in ``(rows,)`` ``labels``.
+
+        Its columns are the class's size, the mean, median and standard deviation of ``dimension_pw_`` in it,
+        and its share in each segment. Rows without a label are left out.
+        """
+        import pandas as pd
+
+        dimensions, segments = self._fitted("dimension_pw_").cpu(), self._fitted("labels_").cpu()
+        classes, codes = as_labels(labels, len(dimensions), dimensions.device)
+        index = pd.Categorical.from_codes(codes.numpy(), classes)
+        table = (
+            pd.Series(dimensions.numpy())
+            .groupby(index, observed=False)
+            .agg(["size", "mean", "median", "std"])
+        )
+        for segment in range(self._probabilities.shape[1]):
+            inside = pd.Series((segments == segment).numpy())
+            table[f"segment {segment}"] = inside.groupby(index, observed=False).mean()
+        return table.set_axis(pd.Index(classes, name="class"))
+
+    def plot(self, X: ArrayLike | None = None, ax: Any = None) -> Any:
+        """The segments on a projection: see `torchid.plot.mixture.plot_segments`."""
+        from torchid.plot.mixture import plot_segments
+
+        return plot_segments(self, X, ax)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.metric == "precomputed"
+        return tags

@@ -1,0 +1,225 @@
+"""What `Hidalgo` and `BNPHidalgo` share: the priors, the run, and the summaries of its posterior."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from torchid.distributed import Group, gather_objects, gather_rows, together
+from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
+from torchid.mixture.base import MixtureEstimator
+from torchid.mixture.data import Data
+from torchid.mixture.diagnostics import effective_size, rhat
+from torchid.mixture.model import N_RATIOS, Model, design_effect
+from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
+from torchid.mixture.run import Draws
+from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
+from torchid.mixture.selection import SAMPLE_SIZE, HeldOut
+from torchid.mixture.summaries import coclustering, point_quantiles
+from torchid.sampling import make_generator
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class BayesianMixture(MixtureEstimator):
+    """A Pareto mixture with a neighbour term, sampled by Markov chains.
+
+    Args:
+        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
+        temper: raise their likelihood to a power near 0.6, because neighbouring points share distances
+            and the intervals would otherwise be too narrow.
+        prior: on each dimension: ``"gamma"``, ``"truncated"`` to ``(0, features)``, or ``"point_mass"``,
+            which is that with the share ``point_mass`` at the number of features itself.
+        prior_shape, prior_rate: of that Gamma law.
+        min_difference: segments whose dimensions are closer than this count as one.
+        init: ``"informed"`` starts from the segments found on held-out ratios, and ``"random"`` anywhere.
+        n_chains: over all ranks of a process group, with at least one on each.
+        n_sweeps: the length of the run; by default it doubles until the chains agree, up to ``max_sweeps``.
+        burn_in: sweeps to discard, by default half of ``n_sweeps``.
+        thin: keep every ``thin``-th sweep.
+        warm_start: a further `fit` on the same data runs the same chains on, without a burn-in.
+        confidence: the posterior probability of the intervals.
+        progress: show a progress bar; by default on a terminal, after two seconds.
+
+    Attributes:
+        dimensions_, intervals_: ``(segments,)`` posterior medians and ``(segments, 2)`` credible intervals.
+        dimension_pw_, interval_pw_: the same for each row, ``(rows,)`` and ``(rows, 2)``.
+        draws_: traces by name, ``(chains, draws, ...)`` as ArviZ takes them: "dimensions" and "weights" of
+            the segments, "n_occupied" components, and "zeta" and "concentration" if they are sampled.
+        rhat_, ess_: split R-hat and effective sample size of each trace, by name.
+        n_components_distribution_: the posterior probability of each number of occupied components.
+        scores_: the scores, by number of segments, on which that number was chosen.
+    """
+
+    n_ratios: int = N_RATIOS
+    temper: bool = True
+    prior: str = "truncated"
+    prior_shape: float = 1.0
+    prior_rate: float = 0.05
+    point_mass: float = 0.5
+    min_difference: float = 0.5
+    init: str = "informed"
+    n_chains: int = 4
+    n_sweeps: int | None = None
+    burn_in: int | None = None
+    thin: int = 1
+    max_sweeps: int = 4000
+    warm_start: bool = False
+    confidence: float = 0.95
+    progress: bool | None = None
+
+    _merges: ClassVar[bool] = False
+
+    def _neighbor_term(self) -> tuple[int, float | str, Dirichlet | StickBreaking | None]:
+        """Check the subclass's settings. Returns q, zeta and the prior on the weights."""
+        raise NotImplementedError
+
+    def _sample(self, sampler: Sampler, model: Model) -> Posterior:
+        raise NotImplementedError
+
+    def _extras(self, data: Data, order: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Further results, per point and not. ``order`` lists the draws' segments by their final number."""
+        raise NotImplementedError
+
+    def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
+        """Segment ``(points, features)`` data, or a `torchid.Neighbors`.
+
+        With a ``process_group``, ``X`` holds this rank's rows. The ranks share the neighbour graph, divide
+        the chains among them, and each gets the pooled results, with those per row for its own rows.
+        """
+        with together(process_group):
+            schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
+            q, zeta, weights = self._neighbor_term()
+            self._check_settings(zeta)
+        data = self._read(X, self.n_ratios, q, process_group)
+        generator = make_generator(self.random_state, data.statistics.device)
+        sampler = Sampler(
+            data, schedule, self.init == "informed", self._merges, generator, process_group, self.progress
+        )
+        model = self._model(data, zeta, weights)
+        with torch.autocast(data.statistics.device.type, enabled=False):
+            if self.warm_start and hasattr(self, "_posterior"):
+                self._check_same(data, model)
+                self._posterior: Posterior = sampler.resume(self._posterior)
+            else:
+                self._posterior = self._sample(sampler, model)
+            self._summarise(X, data, self._posterior.draws)
+        if not self.converged_:
+            warnings.warn(
+                f"The chains of {type(self).__name__} still disagree after {self.n_iter_} sweeps: see "
+                "rhat_ and ess_. Run on with warm_start=True, or allow fewer components.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _check_settings(self, zeta: float | str) -> None:
+        check_choice(self.prior, "prior", ("gamma", "truncated", "point_mass"))
+        check_choice(self.init, "init", ("informed", "random"))
+        check_number(self.prior_shape, "prior_shape")
+        check_number(self.prior_rate, "prior_rate")
+        check_number(self.point_mass, "point_mass", 0, 1)
+        check_number(self.confidence, "confidence", 0, 1)
+        check_number(self.min_difference, "min_difference", allow_low=True)
+        if zeta != "sample":
+            check_number(zeta, "zeta, unless it is 'sample',", 0.5, 1, allow_low=True)
+
+    def _model(self, data: Data, zeta: float | str, weights: Dirichlet | StickBreaking | None) -> Model:
+        upper = math.inf if self.prior == "gamma" else data.ambient
+        if self.prior == "point_mass" and upper == math.inf:
+            raise ValueError("prior='point_mass' needs the number of features, which distances do not tell.")
+        mass = float(self.point_mass) if self.prior == "point_mass" else 0.0
+        prior = DimensionPrior(float(self.prior_shape), float(self.prior_rate), upper, mass)
+        n_ratios = data.n_ratios / design_effect(data.n_ratios) if self.temper else data.n_ratios
+        if isinstance(zeta, str):
+            return Model(n_ratios, 0.75, prior, weights, sample_zeta=True)
+        return Model(n_ratios, float(zeta), prior, weights)
+
+    def _check_same(self, data: Data, model: Model) -> None:
+        old, new = self._data.statistics, data.statistics
+        if old.shape != new.shape or old.device != new.device or not torch.allclose(old, new):
+            raise ValueError("warm_start runs the same chains on, so it needs the same data and device.")
+        posterior = self._posterior
+        if model != posterior.model or data.neighbors.shape != self._data.neighbors.shape:
+            raise ValueError("warm_start runs the same chains on, so only their length may be changed.")
+
+    def _segments(self, sampler: Sampler, most: int) -> Tensor:
+        """``(points,)`` segments that differ on held-out ratios, the same on every rank. Sets ``scores_``."""
+        data, group, generator = sampler.data, sampler.group, sampler.generator
+        rows, points = data.sample(SAMPLE_SIZE, generator, group)
+        search = HeldOut(points, data.space, data.ambient, self.min_difference, generator)
+        labels = gather_rows(search.labels(most)[None], group)[0]
+        self.scores_ = gather_objects(search.scores, group)[0]
+        if not labels.any():
+            return labels.new_zeros(len(data.statistics))
+        return labels[data.nearest_in_sample(rows, points, group)]
+
+    def _summarise(self, X: ArrayLike, data: Data, draws: Draws) -> None:
+        tail = (1 - self.confidence) / 2
+        levels = data.statistics.new_tensor([0.5, tail, 1 - tail])
+        quantiles = (
+            draws.traces["dimensions"].flatten(0, 1).quantile(levels, dim=0, interpolation="nearest").T
+        )
+        order = quantiles[:, 0].where(draws.used(), math.inf).argsort(stable=True)
+        traces = {
+            name: trace[..., order] if trace.ndim == 3 else trace for name, trace in draws.traces.items()
+        }
+        probabilities = (draws.visits / draws.visits.sum(1, keepdim=True))[:, order]
+        per_point = point_quantiles(probabilities, traces["dimensions"].flatten(0, 1), levels)
+        occupied = traces["n_occupied"].flatten().bincount().tolist()
+        more_per_point, more = self._extras(data, order)
+        self.converged_, self.n_iter_ = draws.converged(), self._posterior.n_sweeps
+        self._publish(
+            X,
+            data,
+            probabilities,
+            {"dimension_pw": per_point[:, 0], "interval_pw": per_point[:, 1:]} | more_per_point,
+            dimensions=quantiles[order, 0],
+            intervals=quantiles[order, 1:],
+            weights=traces["weights"].mean((0, 1)),
+            draws=traces,
+            rhat={name: rhat(trace) for name, trace in traces.items()},
+            ess={name: effective_size(trace) for name, trace in traces.items()},
+            n_components_distribution={n: count / sum(occupied) for n, count in enumerate(occupied) if count},
+            **more,
+        )
+
+    def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
+        data, posterior = self._data, self._posterior
+        q = data.neighbors.shape[1]
+        # An edge comes back from each neighbour that would count the new point among its own.
+        edges = 1 + (lengths[:, :q] < data.radii[indices[:, :q]]).float()
+        nearby = (self._probabilities[indices[:, :q]] * edges[..., None]).sum(1)
+        coupling = math.log(posterior.zeta / (1 - posterior.zeta))
+        log_prior = (coupling * nearby).masked_fill(
+            ~posterior.draws.used().sort(descending=True).values, -math.inf
+        )
+        return log_prior, posterior.model.n_ratios / data.n_ratios
+
+    def coclustering(self, rows: ArrayLike | None = None) -> Any:
+        """``(rows, rows)`` posterior probabilities that two of the given input rows share a component.
+
+        By default all rows are taken, which needs memory quadratic in their number.
+        """
+        n_rows, points = len(self._fitted("labels_")), self._data.inverse
+        if rows is not None:
+            chosen = as_tensor(rows, "rows").to(points.device)
+            if chosen.dtype == torch.bool and chosen.shape == points.shape:
+                chosen = chosen.nonzero()[:, 0]
+            whole = not chosen.is_floating_point() and chosen.dtype != torch.bool
+            if chosen.ndim != 1 or not whole or bool(((chosen < -n_rows) | (chosen >= n_rows)).any()):
+                raise ValueError(
+                    f"rows must be a list of row numbers below {n_rows}, or a mask of that length."
+                )
+            points = points[chosen.long()]
+        return self._output(coclustering(self._posterior.draws.labellings.flatten(0, 1)[:, points]))
+
+
+def check_components(value: Any, name: str) -> int:
+    """Validate a number of components."""
+    if check_count(value, name) > MAX_COMPONENTS:
+        raise ValueError(f"{name} can be at most {MAX_COMPONENTS}; got {value}.")
+    return int(value)

@@ -1,0 +1,113 @@
+"""What a mixture needs of the data: each point's ratio statistic and neighbours, for old and new points."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import check_ties
+from torchid.dimension.ratios import ratio_statistic
+from torchid.distributed import Group, gather_objects, gather_rows, rank
+from torchid.inputs import ArrayLike, Device, as_points, as_tensor, float_type
+from torchid.neighbors import Neighbors, Space, knn, neighborhood, search
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """The distinct rows of the data. All but ``points`` and ``inverse`` cover the rows of every rank.
+
+    Attributes:
+        points: this rank's distinct rows, where the user keeps them; the distances if precomputed.
+        kept: their positions among this rank's input rows, or None for all.
+        inverse: ``(input rows,)`` each input row's number among the distinct points.
+        statistics: ``(points,)`` float64, Gamma with shape ``n_ratios`` and the dimension as rate.
+        neighbors: ``(points, q)``.
+        radii: ``(points,)`` lengths to the last of those neighbours.
+    """
+
+    points: Tensor
+    space: Space
+    kept: Tensor | None
+    inverse: Tensor
+    n_duplicates: int
+    n_ratios: int
+    statistics: Tensor
+    neighbors: Tensor
+    radii: Tensor
+
+    @property
+    def ambient(self) -> float:
+        """The number of features, which no dimension can exceed."""
+        return math.inf if self.space.metric == "precomputed" else float(self.points.shape[1])
+
+    def sample(self, size: int, generator: torch.Generator, group: Group) -> tuple[Tensor, Tensor]:
+        """The numbers of at most ``size`` random points, and those points, the same on every rank."""
+        device = self.statistics.device
+        rows = torch.randperm(len(self.statistics), generator=generator, device=device)[:size]
+        rows = gather_rows(rows[None], group)[0]
+        local = rows - sum(gather_objects(len(self.points), group)[: rank(group)])
+        own = ((local >= 0) & (local < len(self.points))).nonzero()[:, 0]
+        points = take_points(self.points, local[own].to(self.points.device), self.space)
+        points = gather_rows(points.to(device, float_type(points.dtype)), group)
+        return rows, points if group is None else points[gather_rows(own, group).argsort()]
+
+    def nearest_in_sample(self, rows: Tensor, sample: Tensor, group: Group) -> Tensor:
+        """``(points,)`` positions of each point's nearest in a result of `sample`."""
+        if len(rows) == len(self.statistics):
+            return rows.argsort()
+        if self.space.metric == "precomputed":
+            return self.points[:, rows.to(self.points.device)].argmin(1).to(rows.device)
+        nearest = (
+            search(sample, 1, self.space, queries=self.points)[1][:, 0] if len(self.points) else rows[:0]
+        )
+        return gather_rows(nearest, group)
+
+    def query(self, X: ArrayLike, group: Group) -> tuple[Tensor, Tensor]:
+        """``(rows of X, k)`` float64 lengths and numbers of the points nearest to new rows."""
+        k, device = max(self.n_ratios + 1, self.neighbors.shape[1]), self.statistics.device
+        if self.space.metric == "precomputed":
+            distances = as_points(X, device=device)
+            distances = distances if self.kept is None else distances[:, self.kept]
+            lengths, indices = distances.double().topk(k, largest=False)
+            return lengths, indices
+        metric, period = self.space.metric, self.space.period
+        found = knn(self.points, k, metric, queries=X, period=period, device=device, process_group=group)
+        lengths = as_tensor(found.distances).detach().to(device, torch.float64)
+        return self.space.to_lengths(lengths), found.indices.to(device)
+
+
+def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
+    """Some of the points, or the distances among them."""
+    return points[rows[:, None], rows] if space.metric == "precomputed" else points[rows]
+
+
+def read_data(
+    X: ArrayLike | Neighbors,
+    n_ratios: int,
+    q: int,
+    metric: str,
+    period: ArrayLike | None,
+    device: Device,
+    group: Group,
+    name: str,
+) -> tuple[Data, Tensor]:
+    """Search ``X``, with fewer ratios and neighbours if the points run out. Also returns it as a tensor."""
+    k = max(n_ratios + 1, q)
+    hood = neighborhood(X, k, min_k=2, metric=metric, period=period, device=device, process_group=group)
+    if hood.source.ndim != 2:
+        raise ValueError(
+            f"{name} takes one cloud of shape (points, features); got {tuple(hood.source.shape)}."
+        )
+    lengths = hood.distances[:, : n_ratios + 1]
+    check_ties(name, lengths, hood.valid, group)
+    points = hood.source.detach()
+    if hood.kept is not None:
+        points = take_points(points, hood.kept.to(points.device), hood.space)
+    columns = ratio_statistic(lengths), hood.indices[:, :q], hood.distances[:, :q][:, -1]
+    statistics, neighbors, radii = (gather_rows(column.contiguous(), group) for column in columns)
+    n_duplicates, n_ratios = int(hood.n_duplicates), lengths.shape[1] - 1
+    data = Data(
+        points, hood.space, hood.kept, hood.inverse, n_duplicates, n_ratios, statistics, neighbors, radii
+    )
+    return data, hood.source

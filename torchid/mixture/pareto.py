@@ -1,0 +1,177 @@
+"""The Pareto mixture without a neighbour term, by expectation-maximisation."""
+
+import math
+import warnings
+from dataclasses import KW_ONLY, dataclass
+from typing import Self
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from torchid.dimension.base import TIE
+from torchid.distributed import Group
+from torchid.inputs import ArrayLike, check_count, check_number
+from torchid.memory import require
+from torchid.mixture.base import MixtureEstimator
+from torchid.mixture.graph import segment_sums
+from torchid.replay import Replay
+
+# EM sees the statistics in bins of this relative width, so its cost does not grow with the data.
+_BIN_WIDTH = 1 / 128
+# Each start spreads the log dimensions over this range around the pooled estimate.
+_SPREADS = (0.3, 1.0, 2.0)
+_STEPS_PER_CHECK = 5
+
+
+def log_joint(parameters: Tensor, statistics: Tensor, n_ratios: int) -> Tensor:
+    """``log p_k + m log d_k - d_k s_i`` as ``(..., components, points)``.
+
+    ``parameters`` is ``(..., 2, components)``: the log weights and the log dimensions.
+    """
+    log_weights, log_dimensions = parameters[..., None].unbind(-3)
+    return torch.addcmul(log_weights + n_ratios * log_dimensions, log_dimensions.exp(), statistics, value=-1)
+
+
+class EM:
+    """Accelerated EM (SQUAREM) from several starts at once. No `step` lowers the likelihood.
+
+    ``statistics`` and their ``shares`` are ``(values,)``, and no dimension exceeds ``upper``.
+    """
+
+    def __init__(
+        self, statistics: Tensor, shares: Tensor, n_ratios: int, n_components: int, upper: float
+    ) -> None:
+        self.statistics, self.shares, self.n_ratios, self.log_upper = (
+            statistics,
+            shares,
+            n_ratios,
+            math.log(upper),
+        )
+        positions = (torch.arange(n_components).to(statistics) + 0.5) / n_components - 0.5
+        log_dimensions = (n_ratios / (statistics * shares).sum()).log().clamp(max=self.log_upper)
+        log_dimensions = log_dimensions + 2 * statistics.new_tensor(_SPREADS)[:, None] * positions
+        self.parameters = self._feasible(torch.stack([torch.zeros_like(log_dimensions), log_dimensions], 1))
+        self.log_likelihood = torch.full_like(log_dimensions[:, 0], -math.inf)
+        """``(starts,)`` per point, a plain EM step before the present parameters."""
+
+    def _feasible(self, parameters: Tensor) -> Tensor:
+        return torch.stack([parameters[:, 0].log_softmax(1), parameters[:, 1].clamp(max=self.log_upper)], 1)
+
+    def _update(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """The next parameters, and the log likelihood of these."""
+        joint = log_joint(parameters, self.statistics, self.n_ratios)
+        evidence = joint.logsumexp(1, keepdim=True)
+        owned = (joint - evidence).exp_().mul_(self.shares)
+        weights, sums = (part.sum(2).clamp_(min=1e-300).log_() for part in (owned, owned * self.statistics))
+        updated = torch.stack([weights, weights - sums + math.log(self.n_ratios)], 1)
+        return self._feasible(updated), (evidence[:, 0] * self.shares).sum(1)
+
+    def step(self) -> None:
+        """Two EM steps, a leap along their path, and a third step from wherever is better."""
+        first, _ = self._update(self.parameters)
+        second, plain = self._update(first)
+        change, bend = first - self.parameters, second - 2 * first + self.parameters
+        length = (change.norm(dim=(1, 2), keepdim=True) / bend.norm(dim=(1, 2), keepdim=True)).clamp(1, 1e4)
+        third, leapt = self._update(self._feasible(self.parameters + 2 * length * change + length**2 * bend))
+        better = leapt >= plain
+        self.parameters.copy_(third.where(better[:, None, None], second))
+        self.log_likelihood.copy_(leapt.where(better, plain))
+
+
+@dataclass(eq=False, repr=False)
+class ParetoMixture(MixtureEstimator):
+    """The maximum-likelihood mixture of Pareto laws, with no dimension above the number of features.
+
+    Each point is judged by its own ratios alone, so the labels are poor unless the dimensions are far apart
+    or the ratios many. `Hidalgo` adds the neighbours.
+
+    Args:
+        n_components: their number, or ``"bic"`` to take the lowest ``bic_`` up to ``max_components``.
+        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
+        tol: EM stops when five iterations add less than this to the log likelihood per point.
+        max_iter: the most iterations.
+
+    Attributes:
+        log_likelihood_: ``sum_i log sum_k p_k d_k^m exp(-d_k s_i)``.
+        bic_: ``(2K - 1) log N - 2 log_likelihood_``.
+        scores_: ``bic_`` for each number of components that was fitted.
+        dimension_pw_: ``(rows,)`` the dimensions averaged by each row's probabilities.
+
+    See `MixtureEstimator` for the other settings and results. The fit draws no random numbers.
+    """
+
+    n_components: int | str = 2
+    _: KW_ONLY
+    max_components: int = 5
+    n_ratios: int = 1
+    tol: float = 1e-7
+    max_iter: int = 1000
+
+    def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
+        """Fit ``(points, features)`` data, or a `torchid.Neighbors`; in a process group, this rank's rows."""
+        if self.n_components == "bic":
+            counts = range(1, check_count(self.max_components, "max_components") + 1)
+        else:
+            count = check_count(self.n_components, "n_components, unless it is 'bic',")
+            counts = range(count, count + 1)
+        check_count(self.max_iter, "max_iter")
+        check_number(self.tol, "tol")
+        data = self._read(X, self.n_ratios, 1, process_group)
+        statistics, n_points = data.statistics, len(data.statistics)
+        require(32 * counts[-1] * max(n_points, 10_000), f"{counts[-1]:,} components", statistics.device)
+        _, bins, sizes = (
+            (statistics.clamp(min=TIE**2).log() / _BIN_WIDTH)
+            .round()
+            .unique(return_inverse=True, return_counts=True)
+        )
+        binned = segment_sums(statistics, bins, len(sizes)) / sizes, sizes.double() / n_points
+        fits = {
+            count: self._maximise(EM(*binned, data.n_ratios, count, min(data.ambient, 1 / TIE)))
+            for count in counts
+        }
+        evidence = {
+            count: float(log_joint(fit[0], statistics, data.n_ratios).logsumexp(0).sum())
+            for count, fit in fits.items()
+        }
+        scores = {count: (2 * count - 1) * math.log(n_points) - 2 * evidence[count] for count in counts}
+        best = min(counts, key=scores.__getitem__)
+        parameters, n_iter, converged = fits[best]
+        probabilities = log_joint(parameters, statistics, data.n_ratios).softmax(0).T
+        weights, dimensions = parameters.exp()
+        dimensions = dimensions.clamp(max=data.ambient)
+        self._publish(
+            X,
+            data,
+            probabilities,
+            {"dimension_pw": (probabilities * dimensions).sum(1).clamp(max=data.ambient)},
+            dimensions=dimensions,
+            weights=weights,
+            log_likelihood=evidence[best],
+            bic=scores[best],
+            scores=scores,
+            converged=converged,
+            n_iter=n_iter,
+        )
+        if not converged:
+            warnings.warn(
+                f"EM did not converge in max_iter={self.max_iter} iterations.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _maximise(self, em: EM) -> tuple[Tensor, int, bool]:
+        """The best start's parameters by rising dimension, the iterations, and whether they converged."""
+        step, best, converged = Replay(em.step, em.statistics.device), -math.inf, False
+        for n_iter in range(1, self.max_iter + 1):
+            step()
+            if n_iter % _STEPS_PER_CHECK == 0:
+                before, best = best, float(em.log_likelihood.max())
+                if converged := best - before < self.tol:
+                    break
+        parameters = em.parameters[em.log_likelihood.argmax()]
+        return parameters[:, parameters[1].argsort(stable=True)], n_iter, converged
+
+    def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
+        return self._fitted("weights_").log(), 1.0

@@ -1,0 +1,177 @@
+"""The course of a fit: from the data and a starting point to a posterior that can be run on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, gather_objects, rank, world_size
+from torchid.inputs import check_count
+from torchid.memory import require
+from torchid.mixture.data import Data
+from torchid.mixture.graph import colour_graph
+from torchid.mixture.model import Model
+from torchid.mixture.run import Draws, Run
+from torchid.mixture.starts import varied_starts
+from torchid.mixture.sweep import Chains
+from torchid.progress import progress_bar
+from torchid.sampling import make_generator
+
+MAX_COMPONENTS = 256
+"""Labellings are kept as bytes."""
+_FEWEST_DRAWS = 4
+# An adaptive run first keeps draws worth this many label updates in a chain, within these limits.
+_FIRST_UPDATES, _FIRST_DRAWS = 500_000, (100, 500)
+_BYTES_PER_CELL = 24
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long to run. Without ``n_sweeps`` the length adapts, up to ``max_sweeps``."""
+
+    n_chains: int
+    n_sweeps: int | None
+    burn_in: int | None
+    thin: int
+    max_sweeps: int
+
+    def __post_init__(self) -> None:
+        for name in ("n_chains", "thin", "max_sweeps"):
+            check_count(getattr(self, name), name)
+        if self.n_sweeps is not None:
+            check_count(self.n_sweeps, "n_sweeps")
+        if self.burn_in is not None:
+            check_count(self.burn_in, "burn_in", 0)
+        name, length = (
+            ("max_sweeps", self.max_sweeps) if self.n_sweeps is None else ("n_sweeps", self.n_sweeps)
+        )
+        burn_in, n_draws = self.plan(1, None)
+        if n_draws < _FEWEST_DRAWS:
+            raise ValueError(
+                f"{name}={length} with a burn-in of {burn_in} and thin={self.thin} leaves {max(n_draws, 0)} "
+                f"draws in a chain; at least {_FEWEST_DRAWS} are needed."
+            )
+
+    def plan(self, n_points: int, earlier: Draws | None) -> tuple[int, int]:
+        """The sweeps to discard, and the draws to keep next, after any ``earlier`` draws."""
+        if self.n_sweeps is not None:
+            limit, n_draws, burn_in = self.n_sweeps, self.n_sweeps, self.n_sweeps // 2
+        else:
+            limit = self.max_sweeps
+            n_draws = min(max(_FIRST_UPDATES // n_points, _FIRST_DRAWS[0]), _FIRST_DRAWS[1])
+            burn_in = min(n_draws, limit) // 2
+            n_draws = n_draws if earlier is None else max(n_draws, 2 * len(earlier))
+        burn_in = 0 if earlier is not None else burn_in if self.burn_in is None else self.burn_in
+        return burn_in, min(n_draws, (limit - burn_in) // self.thin)
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """The draws of all ranks, and where this rank's chains stopped.
+
+    Attributes:
+        labels: ``(chains, points)`` uint8.
+        state: the chains' `Chains.state`.
+        pivot: ``(points,)`` the labels to which the draws were matched.
+        seed: of the next run.
+    """
+
+    model: Model
+    n_components: int
+    draws: Draws
+    n_sweeps: int
+    labels: Tensor
+    state: Tensor
+    pivot: Tensor
+    seed: int
+
+    @property
+    def zeta(self) -> float:
+        """Its fixed value, or its posterior mean."""
+        return float(self.draws.traces["zeta"].mean()) if self.model.sample_zeta else self.model.zeta
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """Samples models of one data set. With ``merge``, components are summed into the given segments."""
+
+    data: Data
+    schedule: Schedule
+    informed: bool
+    merge: bool
+    generator: torch.Generator
+    group: Group
+    progress: bool | None
+
+    def start(
+        self, model: Model, n_components: int, segments: Tensor, n_used: int | None = None
+    ) -> Posterior:
+        """Run new chains that use the first ``n_used`` components, by default all.
+
+        They start from variations of the ``(points,)`` ``segments`` if the sampler is ``informed``.
+        """
+        data, n_ranks = self.data, world_size(self.group)
+        numbers = range(rank(self.group), max(self.schedule.n_chains, n_ranks), n_ranks)
+        cells = len(segments) * n_components * len(numbers)
+        what = f"{len(numbers):,} chains of {n_components} components on {len(segments):,} points"
+        require(_BYTES_PER_CELL * cells, what, segments.device)
+        generator, n_used = self._generator(_shared_seed(self.generator, self.group)), n_used or n_components
+        if self.informed:
+            labels = varied_starts(segments, data.statistics, data.neighbors, n_used, numbers, generator)
+        else:
+            shape = (len(numbers), len(segments))
+            labels = torch.randint(n_used, shape, generator=generator, device=segments.device)
+        return self._run(self._chains(model, n_components, labels, generator), segments, None)
+
+    def resume(self, earlier: Posterior) -> Posterior:
+        """Run the same chains on. A fixed length adds to the draws, and an adaptive one replaces them."""
+        chains = self._chains(
+            earlier.model, earlier.n_components, earlier.labels.long(), self._generator(earlier.seed)
+        )
+        chains.state.copy_(earlier.state)
+        return self._run(chains, earlier.pivot, earlier)
+
+    def _generator(self, seed: int) -> torch.Generator:
+        return make_generator(seed + rank(self.group), self.data.statistics.device)
+
+    def _chains(self, model: Model, n_components: int, labels: Tensor, generator: torch.Generator) -> Chains:
+        data = self.data
+        # One component has no labels to draw, and needs no colours.
+        graph = colour_graph(data.neighbors, generator, colours=n_components > 1)
+        statistics = data.statistics * (model.n_ratios / data.n_ratios)
+        return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator)
+
+    def _run(self, chains: Chains, pivot: Tensor, earlier: Posterior | None) -> Posterior:
+        schedule = self.schedule
+        burn_in, n_draws = schedule.plan(len(pivot), None if earlier is None else earlier.draws)
+        n_bytes = 8 * n_draws * len(chains.state.flatten()) * 64
+        require(n_bytes, f"{n_draws:,} draws", pivot.device)
+        with progress_bar(schedule.n_sweeps, "Sweeps", self.progress) as bar:
+            run = Run(chains, pivot, self.merge, self.group, bar)
+            run.burn(burn_in)
+            if schedule.n_sweeps is None:
+                draws = run.adapt(n_draws, schedule.thin, schedule.max_sweeps)
+            elif earlier is None:
+                run.repivot()
+                draws = run.keep(n_draws, schedule.thin)
+            else:
+                draws = earlier.draws.then(run.keep(n_draws, schedule.thin))
+        n_sweeps = run.n_sweeps + (0 if earlier is None else earlier.n_sweeps)
+        seed = _shared_seed(chains.generator, self.group)
+        return Posterior(
+            chains.model,
+            len(chains.counts),
+            draws,
+            n_sweeps,
+            run.labels().byte(),
+            chains.state,
+            run.pivot,
+            seed,
+        )
+
+
+def _shared_seed(generator: torch.Generator, group: Group) -> int:
+    """A new seed, the first rank's on all."""
+    return gather_objects(int(torch.randint(2**60, (), generator=generator, device=generator.device)), group)[
+        0
+    ]
