@@ -33,11 +33,11 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
     asking = points if queries is None else space.prepare(queries.detach(), cloud.device)
     frame = Frame.around(points, asking, None)
     graph = faiss.IndexHNSWFlat(points.shape[-1], _LINKS)
-    graph.add(((points - frame.origin) * frame.scale)[0].float().numpy())
+    graph.add(frame.place(points)[0].numpy())
 
     def find(rows: Tensor) -> tuple[Tensor, Tensor]:
         starts = asking[:, rows]
-        found = graph.search(((starts - frame.origin) * frame.scale)[0].float().numpy(), k + 1)[1]
+        found = graph.search(frame.place(starts)[0].numpy(), k + 1)[1]
         indices = torch.from_numpy(found)[None]
         missing = (indices < 0) | (indices == rows[:, None] if queries is None else False)
         lengths = space.lengths(starts, points, indices.clamp_min(0)).masked_fill(missing, math.inf)

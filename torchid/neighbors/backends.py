@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchid.neighbors.proposal import Direct, Proposer, Tree
+from torchid.neighbors.proposal import Direct, FaissManhattan, Proposer, Tree
 from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
 from torchid.neighbors.screen import Products
 from torchid.neighbors.space import Space
@@ -39,6 +39,7 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
     ):
         return [functools.partial(Tree, space=space)]
 
+    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
     if space.metric == "hamming" and bool(((points == 0) | (points == 1)).all()):
         # Between bit vectors, the squared Euclidean distance counts the differences; any other value in a
         # query differs from both bits, so calling it 1 can only lower the count.
@@ -46,8 +47,12 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
     elif space.order == 2 and space.metric != "precomputed":
         tiles = functools.partial(Tiles, embed=space.unroll)
     else:
-        return [direct]
-    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
+        manhattan = space == Space("manhattan") and one_on_cpu and backend != "torch"
+        return (
+            [FaissManhattan, direct]
+            if manhattan and (backend == "faiss" or (large and _has_faiss()))
+            else [direct]
+        )
     # FAISS cannot use the symmetry that halves torch's work on wide data.
     halved = n_queries == n_points and symmetry_pays(points, k + 3)
     screens = _screens(points.device, backend, large, n_clouds == 1 and not halved)
@@ -80,14 +85,16 @@ def _screens(
     if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
         exact.insert(0, (torch.float32, torch_scan))
     if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
-        return [(torch.bfloat16, torch_scan), *exact]
-    if large and suits_faiss and backend == "auto" and _faiss_keeps_up():
+        # Its sums are float32 already, so what defeats it mostly defeats float32 too.
+        return [(torch.bfloat16, torch_scan), exact[-1]]
+    raced = large and suits_faiss and backend == "auto" and _has_faiss()
+    if raced and _seconds(torch.float32, faiss_scan) < 1.2 * _seconds(torch.float32, torch_scan):
         return [(torch.float32, faiss_scan), exact[-1]]
     return exact
 
 
 @functools.cache
-def _faiss_keeps_up() -> bool:
+def _has_faiss() -> bool:
     # On macOS the wheels of FAISS and torch load two OpenMP runtimes, which crashes the process.
     if sys.platform == "darwin":
         return False
@@ -95,7 +102,7 @@ def _faiss_keeps_up() -> bool:
         importlib.import_module("faiss")
     except ImportError:
         return False
-    return _seconds(torch.float32, faiss_scan) < 1.2 * _seconds(torch.float32, torch_scan)
+    return True
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     farthest = lengths.masked_fill(missing, 0).amax(-1)
     lengths, indices = keep_nearest(lengths.masked_fill_(missing, math.inf), indices, k)
     last = lengths[..., -1]
-    tied = (farthest == last) & (proposed.shape[-1] > k)
+    tied = (farthest == last) & ((proposed.shape[-1] > k) | (last == 0))
     blur = (1 - floor / farthest).clamp(1e-9, 1).nan_to_num(1.0).masked_fill(tied, 0)
     certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
     return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))

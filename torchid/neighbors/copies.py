@@ -52,7 +52,7 @@ def first_copies(
     if any_crowded:
         tightest = farthest.topk(min(_PROBES, rows.shape[1]), largest=False).indices
         size, radius = _hidden_groups(cloud, rows.gather(1, tightest), valid.gather(1, tightest), farthest)
-        gapped |= valid & (lengths[..., 0] <= 10 * radius)
+        gapped |= valid & (farthest <= 10 * radius)
         any_gapped = int(total(gapped.sum(), cloud.group))
     if not any_gapped:
         return None
@@ -98,8 +98,9 @@ def _extent(cloud: Cloud) -> Tensor:
 def _hidden_groups(cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor) -> tuple[int, Tensor]:
     """Look far around the probes. Returns the most copies seen, and ``(batch, 1)`` their largest radius."""
     wide = cloud.neighbors(min(_MAX_GROUP + _BEYOND + 1, cloud.size - 1), probes)[0].double()
-    n_copies, radius, _, _ = _largest_gap(wide, _MAX_GROUP)
-    seen = torch.stack([n_copies, radius.where(n_copies > 0, 0.0)], -1) * valid[..., None]
+    n_copies, radius, _, log_p = _largest_gap(wide, _MAX_GROUP)
+    convincing = valid & (n_copies > 1) & (log_p < math.log(_FALSE_DISCOVERY_RATE))
+    seen = torch.stack([n_copies, radius], -1).where(convincing[..., None], 0.0)
     n_copies, radius = gather_rows(seen.transpose(0, 1), cloud.group).amax(0).T[..., None]
     # A few large clusters are the data themselves, not copies of a few rows.
     tight = _sum(cloud, farthest <= 10 * radius)

@@ -1,4 +1,4 @@
-"""Rows that are equal bit for bit, found without a search."""
+"""Rows that are exactly equal, found without a search."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]
     weights = torch.randint(2**62, (2 * n_features,), generator=generator, device=device)
     hashes = torch.empty(n_clouds, n_points, dtype=torch.int64, device=device)
     for rows in parts:
-        words = points[:, rows].reshape(-1).view(_WORDS[points.itemsize]).view(*hashes[:, rows].shape, -1)
+        # Adding 0 turns -0.0 into 0.0.
+        block = points[:, rows] + 0 if points.is_floating_point() else points[:, rows]
+        words = block.reshape(-1).view(_WORDS[points.itemsize]).view(*hashes[:, rows].shape, -1)
         hashes[:, rows] = (words * weights[: words.shape[-1]]).sum(-1)
     position = torch.arange(n_points, device=device).expand(n_clouds, -1)
     if mask is not None:

@@ -37,14 +37,14 @@ class Index:
 
         can_thin = self.space.metric != "precomputed"
         while (rows := flagged_rows(blur >= 0)).numel():
-            shortfall = blur[blur >= 0]
-            if can_thin and count > k + 2 and int((shortfall == 0).sum()) > _WORTH_THINNING:
+            shortfall, early = blur[blur >= 0], None
+            if can_thin and int((shortfall == 0).sum()) > _WORTH_THINNING:
                 # Ties go to the lower index, so no row needs more than the first k + 1 copies of a point.
                 can_thin, early = False, identical_rows(self.points, mask)[1] <= k
-                if not bool(early.all()):
-                    mask = early if mask is None else mask & early
-                    proposer = rungs[0](self.points, mask)
-            if len(rungs) > 1 and float(shortfall.median()) > 1 / count:
+            if early is not None and not bool(early.all()):
+                mask = early if mask is None else mask & early
+                proposer = rungs[0](self.points, mask)
+            elif len(rungs) > 1 and float(shortfall.median()) > 1 / count:
                 rungs = rungs[1:]
                 proposer = rungs[0](self.points, mask)
             else:

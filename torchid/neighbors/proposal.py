@@ -1,4 +1,4 @@
-"""What every back end promises, and the two that need no matrix product."""
+"""What every back end promises, and those that need no matrix product."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchid.memory import chunk_rows, chunks
+from torchid.neighbors.screen import Frame
 from torchid.neighbors.select import smallest
 from torchid.neighbors.space import Space
 
@@ -68,6 +69,35 @@ class Direct(Proposer):
         return lengths / queries.shape[-1] if space.metric == "hamming" else lengths
 
 
+def _present(points: Tensor, mask: Tensor | None) -> Tensor:
+    """The unmasked rows of one cloud, then the index that stands for a missing hit."""
+    kept = torch.arange(points.shape[1]) if mask is None else mask[0].nonzero()[:, 0]
+    return torch.nn.functional.pad(kept, (0, 1), value=points.shape[1])
+
+
+class FaissManhattan(Proposer):
+    """FAISS's flat search by Manhattan distance, over one cloud on the CPU."""
+
+    def __init__(self, points: Tensor, mask: Tensor | None) -> None:
+        self._points, self._mask, self._index = points, mask, _present(points, mask)
+
+    def spares(self, k: int) -> int:
+        return 1
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        import faiss
+
+        frame = Frame.around(self._points, queries, self._mask)
+        points = frame.place(self._points[:, self._index[:-1]])[0].numpy()
+        eps = torch.finfo(torch.float32).eps
+        for rows in chunks(queries.shape[1], 16 * count, queries.device):
+            asking = frame.place(queries[:, rows])[0]
+            lengths, found = map(torch.from_numpy, faiss.knn(asking.numpy(), points, count, faiss.METRIC_L1))
+            # Placing the points rounds them, which the second term bounds.
+            floors = lengths * (1 - (points.shape[1] + 4) * eps) - 4 * eps * asking.abs().sum(1, keepdim=True)
+            yield Proposal(rows, self._index[found][None], (floors - 1e-30) / frame.scale)
+
+
 class Tree(Proposer):
     """A k-d tree over one cloud with few features, on the CPU."""
 
@@ -76,11 +106,10 @@ class Tree(Proposer):
 
         self._points, self._space = points, space
         n_points = points.shape[1]
-        kept = torch.arange(n_points) if mask is None else mask[0].nonzero()[:, 0]
-        self._index = torch.cat([kept, torch.tensor([n_points])])
+        self._index = _present(points, mask)
         self._box = None if space.period is None else np.nan_to_num(space.period, posinf=0.0)
         self._tree = cKDTree(
-            self._boxed(points[0] if mask is None else points[0, kept]),
+            self._boxed(points[0] if mask is None else points[mask]),
             balanced_tree=False,
             compact_nodes=False,
             boxsize=self._box,

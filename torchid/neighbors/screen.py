@@ -25,7 +25,7 @@ class Frame:
     @classmethod
     def around(cls, points: Tensor, queries: Tensor, mask: Tensor | None) -> "Frame":
         """A frame centred on the points, in which they and the queries fit."""
-        step = max(1, points.shape[1] // _CENTRE_SAMPLE)
+        step = max(1, points.shape[1] // _CENTRE_SAMPLE, min(points.shape[1] // 5, 64))
         sample = points[:, ::step]
         if mask is not None:
             sample = sample.where(mask[:, ::step, None], math.nan)
@@ -36,6 +36,10 @@ class Frame:
             reach = torch.maximum(reach, _reach(queries, origin))
         power = (_MAX_NORM / reach).log2().floor().clamp(max=math.log2(torch.finfo(points.dtype).max) - 2)
         return cls(origin, power.exp2().to(points.dtype))
+
+    def place(self, points: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The points' coordinates in this frame. Centring and the cast each round once."""
+        return (points - self.origin.to(torch.promote_types(points.dtype, dtype))).mul_(self.scale).to(dtype)
 
 
 def _reach(points: Tensor, origin: Tensor) -> Tensor:
@@ -68,12 +72,10 @@ class Rounded:
         table[:, :, n_features:] = 0
         table[:, n_points:, :n_features] = 0
         norms = points.new_empty(n_clouds, n_points, 1, dtype=wide)
-        # Centring and the cast to `wide` each round once.
         drift = torch.full_like(norms[:, :1], 2 * torch.finfo(wide).eps)
         moved = torch.zeros_like(norms)
-        origin = frame.origin.to(torch.promote_types(points.dtype, wide))
         for rows in chunks(n_points, 12 * n_clouds * n_features, points.device):
-            exact = (points[:, rows] - origin).mul_(frame.scale).to(wide)
+            exact = frame.place(points[:, rows], wide)
             table[:, rows, :n_features] = exact
             rounded = table[:, rows, :n_features].to(wide)
             norms[:, rows] = torch.linalg.vector_norm(rounded, dim=-1, keepdim=True)

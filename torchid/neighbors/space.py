@@ -84,14 +84,18 @@ class Space:
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(indices.shape)
 
     def _quick_norm(self, differences: Tensor) -> Tensor:
-        """`norm`, summed in float32 where that is as good to 2e-6 and, as on the CPU, in a fixed order."""
+        """`norm`, summed in float32 on the CPU, where that is good to 2e-6 and has a fixed order."""
         plain = self.metric == "euclidean" and differences.dtype == torch.float32 and differences.is_cpu
-        if not plain or differences.requires_grad or differences.shape[-1] > 1024:
+        if not plain or differences.requires_grad:
             return self.norm(differences)
-        lengths = torch.linalg.vector_norm(differences, dim=-1)
-        least, most = lengths.aminmax()
-        if least < 1e-15 or most > 1e18:
-            unsafe = (lengths < 1e-15) | (lengths > 1e18)
+        if differences.shape[-1] <= 1024:
+            lengths = torch.linalg.vector_norm(differences, dim=-1)
+        else:
+            # Unlike a norm, a sum is cascaded, so its error does not grow with the features.
+            lengths = differences.square().sum(-1).sqrt()
+        least, most = map(float, lengths.aminmax())
+        if least < 1e-14 or most > 1e18:
+            unsafe = (lengths < 1e-14) | (lengths > 1e18)
             lengths[unsafe] = self.norm(differences[unsafe]).float()
         return lengths
 
