@@ -16,8 +16,13 @@ from torch import Tensor
 from torchid.memory import require
 
 _SHORTEST_EDGE = 1e-3  # of the mean edge: coincident nodes are drawn apart
-_CLEARANCE = 0.8  # of the median edge: the room that is kept between lines
-_BLEND_STEP = 1 / 16
+# A node wants lines no nearer than the median edge, or this share of the tree's diameter if that is more...
+_WIDEST_ROOM = 0.05
+# ... but asks for at most this share of the way to a line along the tree.
+_ROOM = 0.7
+_ROOM_WEIGHT = 3.0
+_TREE_STEPS = 40
+_TURN = 2 * np.pi
 _STRESS_STEPS = 100
 
 
@@ -25,8 +30,8 @@ def metro_layout(nodes: Tensor, edges: Tensor) -> Tensor:
     """``(M, 2)`` positions of the ``(M, D)`` nodes of a graph with ``(E, 2)`` edges.
 
     A tree keeps every edge length and has no crossings. Its edges leave a node at equal angles, in the cyclic
-    order that they have on the nodes' principal plane; a fork is narrowed only if its lines would otherwise
-    meet. A component with a loop gets the drawing that best keeps distances along the graph, with edges close
+    order that they have on the nodes' principal plane; angles give way only where lines would come
+    close. A component with a loop gets the drawing that best keeps distances along the graph, with edges close
     to their true lengths. Components are set side by side.
     """
     require(32 * len(nodes) ** 2, f"A metro map of {len(nodes):,} nodes", torch.device("cpu"))
@@ -71,34 +76,23 @@ def _principal_plane(distances: np.ndarray) -> np.ndarray:
 
 
 def _draw_tree(graph: scipy.sparse.csr_array, plane: np.ndarray) -> np.ndarray:
-    """Start from equal angles, and move the forks between lines that meet towards angles that are safe.
+    """Gauss-Newton steps on the headings of the branches, from a start without crossings.
 
-    Two edges lie as they do in the safe drawing once every fork between them is safe, so this ends, and ends
-    without crossings.
+    A step that would make one is halved, so there never is one.
     """
-    order, parent, leaves = _hang(graph, 0)
-    order, parent, leaves = _hang(graph, order[2 * leaves[order] > leaves[0]][-1])
-    equal, safe = _turns(order, parent, leaves, plane)
-    length = graph[np.arange(len(parent)), parent]
-    depth = _sum_from_root(1.0 * (length > 0), parent)
-    below = order[1:]  # an edge goes by the name of its lower node
-    clearance = _CLEARANCE * np.median(length[below])
-
-    def place(turn: np.ndarray) -> np.ndarray:
-        return _sum_from_root(length * np.exp(1j * _sum_from_root(turn, parent)), parent)
-
-    safe_flat, blend = place(safe), np.zeros(len(parent))
-    while True:
-        flat = place(equal + blend[parent] * (safe - equal))
-        middles = KDTree(_xy(flat + flat[parent])[below] / 2)
-        a, b = below[middles.query_pairs(length.max() + clearance, output_type="ndarray").T]
-        separate = (parent[a] != b) & (parent[b] != a) & (parent[a] != parent[b])
-        a, b = a[separate], b[separate]
-        tight = _gaps(flat, parent, a, b) < np.minimum(clearance, 0.8 * _gaps(safe_flat, parent, a, b))
-        forks = _between(parent[a[tight]], parent[b[tight]], parent, depth) & (blend < 1)
-        if not forks.any():
-            return flat
-        blend[forks] += _BLEND_STEP
+    tree = _Tree(graph, plane)
+    headings = tree.start
+    residuals, slopes = tree.strain(headings)
+    for _ in range(_TREE_STEPS):
+        step = np.linalg.solve(slopes.T @ slopes + 1e-3 * np.eye(len(headings)), -slopes.T @ residuals)
+        for trial in headings + 0.5 ** np.arange(12)[:, None] * step:
+            new_residuals, new_slopes = tree.strain(trial)
+            if (gain := residuals @ residuals - new_residuals @ new_residuals) > 0:
+                headings, residuals, slopes = trial, new_residuals, new_slopes
+                break
+        if gain <= 1e-3 * (residuals @ residuals) + 1e-20:
+            break
+    return tree.reach @ np.exp(1j * headings)
 
 
 def _hang(graph: scipy.sparse.csr_array, root: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -111,54 +105,85 @@ def _hang(graph: scipy.sparse.csr_array, root: int) -> tuple[np.ndarray, np.ndar
     return order, parent, leaves
 
 
-def _turns(
-    order: np.ndarray, parent: np.ndarray, leaves: np.ndarray, plane: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The angle by which each node's edge turns from its parent's: for equal angles, and for safety.
+class _Tree:
+    """A tree of straight branches. An edge goes by the name of its lower node.
 
-    Safe angles give each leaf an equal sector of directions. No subtree holds more than half of the leaves,
-    so each lies in a convex cone of its own, whatever the edge lengths.
+    Attributes:
+        reach: ``(nodes, branches)``: how much of each branch lies between the root and a node.
+        start: headings that give each leaf an equal sector of directions. No subtree holds more than half of
+            the leaves, so each lies in a convex cone of its own, whatever the edge lengths.
+        opening, offset: take the headings to the angles at the forks, as ``opening @ headings + offset``.
     """
-    equal, safe = np.zeros((2, len(order)))
-    root, below = order[0], order[1:]
-    for node in np.unique(parent[below]):
-        children = below[parent[below] == node]
-        back = np.angle(plane[parent[node]] - plane[node])
-        children = children[np.argsort((np.angle(plane[children] - plane[node]) - back) % (2 * np.pi))]
-        slots = len(children) + (node != root)
-        equal[children] = 2 * np.pi / slots * (np.arange(len(children)) - (len(children) - 1) / 2)
-        sectors = 2 * np.pi * leaves[children] / leaves[root]
-        safe[children] = sectors.cumsum() - sectors / 2 - sectors.sum() / 2
-    return equal, safe
+
+    def __init__(self, graph: scipy.sparse.csr_array, plane: np.ndarray) -> None:
+        order, _, leaves = _hang(graph, 0)
+        order, parent, leaves = _hang(graph, order[2 * leaves[order] > leaves[0]][-1])
+        root, self.below, self.parent = order[0], order[1:], parent
+        length, degree = graph[np.arange(len(parent)), parent], np.diff(graph.indptr)
+        branch, start, corners, degrees = np.zeros(len(parent), int), [], [], []
+        reach = np.zeros(graph.shape)
+        for node in order:
+            children = self.below[parent[self.below] == node]
+            if node == root or degree[node] > 2:
+                back = np.angle(plane[parent[node]] - plane[node])
+                children = children[np.argsort((np.angle(plane[children] - plane[node]) - back) % _TURN)]
+                sectors = _TURN * leaves[children] / leaves[root]
+                middle = 0 if node == root else start[branch[node]]
+                branch[children] = len(start) + np.arange(len(children))
+                start.extend(middle + sectors.cumsum() - sectors / 2 - sectors.sum() / 2)
+                around = children if node == root else np.append(children, node)
+                for pair in zip(around, np.roll(around, -1), strict=True):
+                    corners.append(branch[list(pair)])
+                    degrees.append((degree[node], node in pair))
+            else:
+                branch[children] = branch[node]
+            reach[children] = reach[node]
+            reach[children, branch[children]] += length[children]
+        self.start, self.reach = np.array(start), reach[:, : len(start)].copy()
+        self.degrees, upward = np.array(degrees).T
+        self.opening = np.diff(np.eye(len(start))[np.array(corners)], axis=1)[:, 0]
+        # The edge from above is seen half a turn from its heading.
+        self.offset = _TURN - (np.pi * upward - self.opening @ self.start) % _TURN - self.opening @ self.start
+        self.along = shortest_path(graph)
+        self.room = max(np.median(length[self.below]), _WIDEST_ROOM * self.along.max())
+        self.horizon = length.max() / 2 + max(length.max(), self.room)
+
+    def strain(self, headings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Log shortfalls of the angles and of the room between nodes and edges, and their derivatives.
+
+        They are infinite if edges cross or change places at a fork.
+        """
+        directions, angles = np.exp(1j * headings), self.opening @ headings + self.offset
+        flat, parent = self.reach @ directions, self.parent
+        middles = KDTree(_xy(flat + flat[parent])[self.below] / 2)
+        near = KDTree(_xy(flat)).sparse_distance_matrix(middles, self.horizon, output_type="ndarray")
+        node, edge = near["i"], self.below[near["j"]]
+        if (
+            angles.min() <= 0
+            or (_straddles(flat, parent, node, edge) & _straddles(flat, parent, edge, node)).any()
+        ):
+            return np.array([np.inf]), self.opening
+
+        span, offset = flat[parent[edge]] - flat[edge], flat[node] - flat[edge]
+        share = (offset / span).real.clip(0, 1)
+        gap = offset - share * span
+        room = np.minimum(
+            self.room, _ROOM * np.minimum(self.along[node, edge], self.along[node, parent[edge]])
+        )
+        tight = np.abs(gap) < room
+        node, edge, share, gap = node[tight], edge[tight], share[tight, None], gap[tight]
+        lever = self.reach[node] - (1 - share) * self.reach[edge] - share * self.reach[parent[edge]]
+        residuals = np.log(angles * self.degrees / _TURN), _ROOM_WEIGHT * np.log(np.abs(gap) / room[tight])
+        slopes = self.opening / angles[:, None], -_ROOM_WEIGHT * lever * (directions / gap[:, None]).imag
+        return np.concatenate(residuals), np.concatenate(slopes)
 
 
-def _sum_from_root(values: np.ndarray, parent: np.ndarray) -> np.ndarray:
-    """Each node's value plus those of its ancestors; the root's must be zero."""
-    for _ in range(len(parent).bit_length()):
-        values, parent = values + values[parent], parent[parent]
-    return values
-
-
-def _between(a: np.ndarray, b: np.ndarray, parent: np.ndarray, depth: np.ndarray) -> np.ndarray:
-    """Which nodes lie on a path from some ``a[i]`` to ``b[i]``."""
-    on_path = np.zeros(len(parent), bool)
-    while len(a):
-        on_path[a] = on_path[b] = True
-        a, b = a[a != b], b[a != b]
-        a, b = np.where(depth[a] >= depth[b], (parent[a], b), (a, parent[b]))
-    return on_path
-
-
-def _gaps(flat: np.ndarray, parent: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The distance between the edges ``a[i]`` and ``b[i]``, which is zero if they cross."""
-    distances, straddles = [], []
-    for edge, other in ((a, b), (b, a)):
-        span = flat[parent[edge]] - flat[edge]
-        ends = (flat[np.stack([other, parent[other]])] - flat[edge]) / span
-        distances.append(np.abs((ends - ends.real.clip(0, 1)) * span).min(0))
-        # The margin keeps rounding from crossing two pieces of one straight line.
-        straddles.append((ends.imag.min(0) < -1e-9) & (ends.imag.max(0) > 1e-9))
-    return np.where(straddles[0] & straddles[1], 0.0, np.minimum(*distances))
+def _straddles(flat: np.ndarray, parent: np.ndarray, edge: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Whether the ends of each ``other`` edge lie on both sides of the line through ``edge``."""
+    span = (flat[parent[edge]] - flat[edge]).conj()
+    low, high = ((flat[end] - flat[edge]) * span for end in (other, parent[other]))
+    # The margin keeps rounding from crossing edges that share a node or a straight line.
+    return (np.minimum(low.imag, high.imag) < -1e-11) & (np.maximum(low.imag, high.imag) > 1e-11)
 
 
 def _draw_loops(graph: scipy.sparse.csr_array) -> np.ndarray:
