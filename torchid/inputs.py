@@ -55,7 +55,7 @@ def as_tensor(X: ArrayLike, name: str = "X") -> Tensor:
     elif hasattr(X, "select_dtypes"):
         X = _frame_values(X, name)
     elif isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
+        X = np.ma.filled(X.astype(np.float64), np.nan)
     try:
         array = np.asarray(X)
         if array.dtype.kind in "OUS" or (array.dtype.kind == "f" and array.dtype.itemsize > 8):

@@ -191,7 +191,7 @@ def _check_domain(points: Tensor, mask: Tensor | None, space: Space, name: str) 
         empty = ~points.any(-1).bool() if mask is None else ~points.any(-1).bool() & mask
         if bool(empty.any()):
             raise ValueError(
-                f"Row {int(empty.nonzero()[0, 1])} of {name} is all zeros, so it has no cosine distance."
+                f"Row {int(empty.nonzero()[0, 1])} of {name} is all zeros: it has no cosine distance."
             )
 
 

@@ -25,7 +25,7 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
     plain = cloud.mask is None and cloud.group is None and space.period is None and len(cloud.points) == 1
     if not plain or cloud.device.type != "cpu" or space.metric not in ("euclidean", "cosine"):
         raise ValueError(
-            "exact=False takes one unmasked cloud on the CPU of one process, with euclidean or cosine distance."
+            "exact=False takes one unmasked cloud in one CPU process, with euclidean or cosine distance."
         )
     import faiss
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchid.memory import budget
 from torchid.neighbors.proposal import Direct, FaissManhattan, Proposer, Tree
 from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
 from torchid.neighbors.screen import Products
@@ -22,6 +23,7 @@ Rung = Callable[[Tensor, Tensor | None], Proposer]
 
 # Below this many multiply-adds, float32 is done before a cheaper precision has been set up.
 _SMALL_JOB = 2e8
+_MAX_LEVELS = 32
 
 
 def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -> list[Rung]:
@@ -40,10 +42,8 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
         return [functools.partial(Tree, space=space)]
 
     large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
-    if space.metric == "hamming" and bool(((points == 0) | (points == 1)).all()):
-        # Between bit vectors, the squared Euclidean distance counts the differences; any other value in a
-        # query differs from both bits, so calling it 1 can only lower the count.
-        tiles = functools.partial(Tiles, embed=_bits, floor=lambda lengths: lengths.square() / n_features)
+    if space.metric == "hamming" and (one_hot := _one_hot_tiles(points)):
+        tiles = one_hot
     elif space.order == 2 and space.metric != "precomputed":
         tiles = functools.partial(Tiles, embed=space.unroll)
     else:
@@ -62,8 +62,21 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
     return [*(functools.partial(tiles, dtype=dtype, scan=scan) for dtype, scan in screens), direct]
 
 
-def _bits(points: Tensor) -> Tensor:
-    return (points != 0).float()
+def _one_hot_tiles(points: Tensor) -> Callable[..., Tiles] | None:
+    """Hamming distance as a squared Euclidean one between one-hot codes, if the data have few levels.
+
+    A level that the sample missed is coded as zeros, which can only shorten distances, as a floor may.
+    """
+    levels = points[:, :: max(1, points.shape[1] // 256)].unique()
+    # Of two levels one code is enough, and a difference then counts once instead of twice.
+    levels, weight = (levels[:1], 1) if len(levels) <= 2 else (levels, 2)
+    if len(levels) > _MAX_LEVELS or 16 * points.numel() * len(levels) > budget(points.device):
+        return None
+    return functools.partial(
+        Tiles,
+        embed=lambda rows: (rows[..., None] == levels).flatten(-2).float(),
+        floor=lambda lengths: lengths.square() / (weight * points.shape[-1]),
+    )
 
 
 def _tree_is_faster(points: Tensor, n_queries: int, k: int, space: Space) -> bool:

@@ -48,7 +48,8 @@ class Pruner:
 
     def tiles(self, count: int, n_rows: int) -> Iterator[Tile]:
         """Tiles of about ``n_rows`` queries, so that the fixed cost of refining is spread over many cells."""
-        held, n_held = [], 0
+        held: list[tuple[Tensor, Tensor, Tensor]] = []
+        n_held = 0
         for rows, columns, limits in self._plan(self._cells.n_cells):
             worthwhile = len(columns) <= WORTH_PRUNING * len(self._cells.home)
             for part, limit in (

@@ -149,9 +149,9 @@ class Products:
         """``(batch, m, n)`` scores, valid until the next call."""
         if left.device.type != "cpu":
             # Asked for a float16 result, cuBLAS may also add partial sums in float16.
-            wide = {"out_dtype": torch.float32} if left.dtype == torch.float16 else {}
             with torch.autocast("cuda", enabled=False):
-                return torch.bmm(left, right.mT, **wide)
+                half = left.dtype == torch.float16
+                return torch.bmm(left, right.mT, out_dtype=torch.float32) if half else left @ right.mT
         # Faulting in the pages of a new tile would take longer than filling it. Autocast leaves `out` alone.
         shape = (*left.shape[:2], right.shape[1])
         if self._buffer.dtype != left.dtype or len(self._buffer) < math.prod(shape):

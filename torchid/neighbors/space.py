@@ -61,8 +61,8 @@ class Space:
         """The float64 lengths of ``(..., features)`` differences, whose squares can't overflow there."""
         if self.period is not None:
             sides = self.sides(differences)
-            turns = (differences / sides).round()
-            differences = differences - turns * sides.nan_to_num(posinf=0.0)
+            gaps = differences.abs().fmod(sides)
+            differences = torch.minimum(gaps, sides - gaps)
         lengths = torch.linalg.vector_norm(differences, self.order, dim=-1, dtype=torch.float64)
         return lengths / differences.shape[-1] if self.metric == "hamming" else lengths
 
