@@ -22,7 +22,7 @@ from torchid.inputs import Device, resolve_device
 
 FORMAT_VERSION = 1
 _MANIFEST = "torchid.json"
-_PARTS = ("neighbors", "dimension", "mixture", "elastic")
+_PARTS = ("inputs", "neighbors", "dimension", "mixture", "elastic")
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator)
 
 
@@ -75,7 +75,8 @@ def _classes(part: str) -> dict[str, type]:
     if part not in _PARTS:
         return {}
     package = import_module(f"torchid.{part}")
-    modules = [found.name for found in pkgutil.walk_packages(package.__path__, f"torchid.{part}.")]
+    folders = getattr(package, "__path__", [])
+    modules = [found.name for found in pkgutil.walk_packages(folders, f"torchid.{part}.")]
     return {
         f"{part}.{value.__name__}": value
         for module in [package.__name__, *modules]
@@ -109,10 +110,10 @@ class _Writer:
                 f"{where} is a {kind.__module__}.{kind.__qualname__}, which can't be saved without pickle: "
                 "only torchid's own estimators and results can."
             )
-        if dataclasses.is_dataclass(value):
-            state = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        else:
-            state = value._asdict() if isinstance(value, tuple) else vars(value)
+        state = value._asdict() if isinstance(value, tuple) else vars(value)
+        if not isinstance(value, BaseEstimator | tuple):
+            # Only the fields: a record's other attributes are caches.
+            state = {field.name: state[field.name] for field in dataclasses.fields(value)}
         return {"name": name, "state": {key: self.encode(state[key], f"{where}.{key}") for key in state}}
 
     def encode(self, value: Any, where: str) -> Any:
@@ -127,8 +128,6 @@ class _Writer:
                 return [self.encode(item, where) for item in value]
             case tuple() if type(value) is tuple:
                 return {"tuple": self.encode(list(value), where)}
-            case range():
-                return {"range": [value.start, value.stop, value.step]}
             case dict():
                 return {"dict": self.encode([list(item) for item in value.items()], where)}
             case np.ndarray() if value.dtype == object:
@@ -183,8 +182,6 @@ class _Reader:
                 return float(text)
             case {"tuple": list(items)}:
                 return tuple(self.decode(items))
-            case {"range": bounds}:
-                return range(*bounds)
             case {"dict": list(pairs)}:
                 return dict(self.decode(pairs))
             case {"objects": items}:

@@ -1,0 +1,228 @@
+"""The commands from end to end, as a user calls them."""
+
+import json
+import signal
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import torchid
+from torchid.cli import main
+
+RNG = np.random.default_rng(0)
+# A line that leaves a five-dimensional cloud.
+X = np.zeros((300, 6))
+X[:150, 0], X[150:, 1:] = RNG.uniform(4, 20, 150), RNG.normal(size=(150, 5))
+HOSTILE = ['<script>alert("$a$")</script>', r"=SUM(A1) $\nope$ _x"]
+PLANE = RNG.uniform(size=(400, 2)) @ RNG.normal(size=(2, 5))
+
+
+@pytest.fixture
+def run(capsys, device):
+    def run(*args):
+        status = main([*map(str, args), "--device", str(device)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def summary_of(run, tmp_path):
+    def summary_of(command, values, *options):
+        np.save(tmp_path / "values.npy", values)
+        status, out, err = run(command, tmp_path / "values.npy", "--json", *options)
+        assert (status, err) == (0, "")
+        return json.loads(out, parse_constant=pytest.fail)
+
+    return summary_of
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("results")
+    frame = pd.DataFrame(X, columns=["<b>$1$", *"bcdef"]).rename("@{}".format)
+    frame.assign(**{"<i>kind": np.repeat(HOSTILE, 150)}).to_csv(folder / "a&b.csv")
+    options = ["--out", str(folder), "--root", HOSTILE[1], "--device", str(device)]
+    assert main(["analyze", str(folder / "a&b.csv"), *options]) == 0
+    return folder
+
+
+def test_analyze_gives_the_librarys_results(results, device):
+    summary = json.loads((results / "summary.json").read_text())
+    points = pd.read_csv(results / "points.csv")
+    assert (summary["n_points"], summary["n_features"], summary["skipped"]) == (300, 6, {})
+    assert summary["dimension"] == pytest.approx(torchid.estimate(X, device=device).dimension, rel=1e-6)
+    assert summary["segments"]["dimensions"] == pytest.approx([1, 5], rel=0.2)
+    assert points["segment"].tolist() == [0] * 150 + [1] * 150
+    np.testing.assert_allclose(points[["map_x", "map_y"]], torchid.ElasticMap().fit_transform(X), atol=1e-3)
+    assert np.corrcoef(points["pseudotime"][:150], X[:150, 0])[0, 1] > 0.999
+    assert summary["quality"]["map"]["RMS distance"] < summary["quality"]["PC2"]["RMS distance"]
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(results):
+    tags, text, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = text.append
+    parser.feed((results / "report.html").read_text("utf-8"))
+    assert not {tag for tag, _ in tags} & {"script", "link", "b", "i", "a"}
+    assert [given["src"][:15] for _, given in tags if "src" in given] == ["data:image/png;"] * 4
+    page = " ".join(text)
+    assert all(words in page for words in [*HOSTILE, "<b>$1$", "<i>kind", "a&b.csv"])
+    order = [
+        "intrinsic dimension is about",
+        "Dimension against scale",
+        "Elastic map",
+        "Metro map",
+        "QDM Pearson",
+    ]
+    assert sorted(order, key=page.index) == order
+
+
+def test_points_hold_no_formula(results):
+    points = pd.read_csv(results / "points.csv")
+    assert points["label"].unique().tolist() == [HOSTILE[0], "'" + HOSTILE[1]]
+    assert points["name"][7] == "'@7"
+
+
+def test_results_are_replaced_only_when_asked(run, tmp_path):
+    np.save(path := tmp_path / "plane.npy", PLANE)
+    out = tmp_path / "new" / "out"
+    assert run("estimate", path, "--out", out)[0] == 0
+    before = {file.name: file.read_bytes() for file in out.iterdir()}
+    status, _, err = run("tree", path, "--out", out)
+    assert (status, err.count("\n"), "--overwrite" in err) == (1, 1, True)
+    assert {file.name: file.read_bytes() for file in out.iterdir()} == before
+    assert run("tree", path, "--out", out, "--overwrite", "--nodes", 4)[0] == 0
+    assert {file.name for file in out.iterdir()} == {"report.html", "points.csv", "summary.json", "tree.png"}
+
+
+def test_an_interrupted_write_leaves_the_old_results(run, results, monkeypatch):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    before = {file.name: file.read_bytes() for file in results.iterdir()}
+    monkeypatch.setattr(pd.DataFrame, "to_csv", interrupt)
+    assert run("estimate", results / "a&b.csv", "--out", results, "--overwrite")[0] == 130
+    assert {file.name: file.read_bytes() for file in results.iterdir()} == before
+
+
+def test_many_files_make_one_table_and_a_bad_one_stops_nothing(run, tmp_path):
+    (tmp_path / "other").mkdir()
+    files = [tmp_path / "a.npy", tmp_path / "missing.csv", tmp_path / "other" / "a.npy"]
+    np.save(files[0], PLANE)
+    np.save(files[2], PLANE[:150, :1])
+    status, out, err = run("estimate", *files, "--out", tmp_path / "out")
+    assert (status, err) == (1, f"torchid: {files[1]}: There is no such file.\n")
+    assert [line.split()[0] for line in out.splitlines()[:4]] == ["file", *map(str, files)]
+    table = pd.read_csv(tmp_path / "out" / "summary.csv")
+    assert table["dimension"].round().fillna(0).tolist() == [2, 0, 1]
+    assert [len(pd.read_csv(file)) for file in sorted(tmp_path.glob("out/*/points.csv"))] == [400, 150]
+    assert ["error" in item for item in json.loads(run("estimate", *files, "--json")[1])] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_rows_with_gaps_are_mapped_but_not_segmented(summary_of, tmp_path):
+    values = X.copy()
+    values[:300:10, 3], values[5] = np.nan, np.nan
+    summary = summary_of("analyze", values, "--out", tmp_path, "--grid", "4x4", "--nodes", 6)
+    assert (summary["n_points"], summary["n_rows_with_gaps"], summary["skipped"]) == (299, 30, {})
+    assert "Dimension: This uses the 269 complete rows of 299." in summary["notes"]
+    points = pd.read_csv(tmp_path / "points.csv", index_col="row")
+    assert points.index[points["segment"].isna()].tolist() == list(range(0, 300, 10))
+    assert points[["map_x", "branch", "pseudotime"]].notna().all(axis=None)
+
+
+def test_most_rows_with_gaps_leave_the_complete_columns(summary_of):
+    values = PLANE.copy()
+    values[::2, 0], values[1::2, 1] = np.nan, np.nan
+    summary = summary_of("estimate", values)
+    assert summary["dimension"] == pytest.approx(2, rel=0.1)
+    assert "3 complete columns of 5" in summary["notes"][0]
+
+
+def test_a_part_that_cannot_run_says_why_and_the_others_run(summary_of, run, tmp_path):
+    values = PLANE.copy()
+    values[np.arange(400), np.arange(400) % 5] = np.nan
+    summary = summary_of("analyze", values, "--grid", "4", "--nodes", 4)
+    assert list(summary["skipped"]) == ["dimension", "segments"]
+    assert "Every row and every column has a gap" in summary["findings"]["dimension"]
+    assert summary["quality"]["map"]["variance explained"] > 0.95
+    status, out, err = run("estimate", tmp_path / "values.npy")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+
+
+def test_standardize_removes_the_units_and_is_suggested(summary_of):
+    cloud = np.c_[X[150:, 1:], np.full(150, 0.1)]
+    stretched = cloud * [1e5, 1, 1, 1e-3, 1, 1]
+    assert "--standardize" in summary_of("estimate", stretched)["notes"][0]
+    expected = torchid.PrincipalTree(4).fit((X[150:, 1:] - X[150:, 1:].mean(0)) / X[150:, 1:].std(0)).energy_
+    assert summary_of("tree", stretched, "--standardize", "--nodes", 4)["tree"]["energy"] == pytest.approx(
+        expected
+    )
+
+
+def test_a_seed_repeats(summary_of):
+    first, again, other = (summary_of("segment", X, "--segments", 2, "--seed", seed) for seed in (1, 1, 2))
+    assert first["segments"] == again["segments"] != other["segments"]
+
+
+def test_the_terminal_says_which_columns_were_used(run, tmp_path):
+    pd.DataFrame(PLANE, columns=["\x1b[2Ja", *"bcde"]).to_csv(tmp_path / "a.csv")
+    status, out, _ = run("estimate", tmp_path / "a.csv", "--exclude", "e")
+    assert status == 0
+    assert r"\x1b[2Ja, b, c, d" in out
+    assert "index (a row counter or identifier); e (not chosen)" in out
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        (np.ones((50, 3)), [], "distinct"),
+        (np.where(X == X[200, 2], np.inf, X), [], "inf at row 200, column 2"),
+        (X, ["--root", "stem"], "not a class"),
+        (X, ["--label", "kind"], "no column 'kind'"),
+    ],
+)
+def test_bad_data_is_one_line(run, tmp_path, values, options, cause):
+    np.save(tmp_path / "a.npy", values)
+    status, out, err = run("analyze", tmp_path / "a.npy", *options)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    "args", [[], ["map"], ["map", "a", "--grid", "1x5"], ["tree", "a", "--device", "gpu"]]
+)
+def test_bad_arguments_are_one_line(capsys, args):
+    with pytest.raises(SystemExit, match="2"):
+        main(args)
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "torchid", "analyze", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--standardize" in done.stdout
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "pandas"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    command = [sys.executable, "-m", "torchid", "analyze", "missing", *[tmp_path / "a.npy"] * 20]
+    # A background job inherits an ignored SIGINT.
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=default) as process:
+        assert "no such file" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == "torchid: interrupted\n"
+    assert process.returncode == 130

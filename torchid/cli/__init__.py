@@ -1,0 +1,25 @@
+"""The ``torchid`` program. This module and the parser import nothing slow, so that ``--help`` is instant."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from torchid.cli.arguments import make_parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 0, 1 for bad data, 2 for bad arguments, 130 for Ctrl-C."""
+    args = make_parser().parse_args(argv)
+    try:
+        from torchid.cli.commands import run
+
+        status = run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("torchid: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would report the closed pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,194 @@
+"""The parts of an analysis. Each is a thin call of the library; one that fails does not stop the others."""
+
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import torchid
+from torchid.cli.arguments import COMMANDS
+from torchid.cli.findings import explain, findings
+from torchid.cli.preparation import complete, prepare
+from torchid.cli.reading import Table
+from torchid.cli.reading.table import listing
+from torchid.inputs import resolve_device
+
+_MAX_CLASSES = 60
+_NEIGHBORS = 5
+
+
+@dataclass
+class Analysis:
+    """One file's results: the summary, a row for each point, and for each part a function of an Axes."""
+
+    summary: dict[str, Any]
+    points: pd.DataFrame
+    figures: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+
+
+def analyze(path: Path, table: Table, args: Namespace) -> Analysis:
+    """Run the command's parts. Raise if none of them can run."""
+    run = _Run(path, table, args)
+    summary, parts = run.result.summary, COMMANDS[args.command][0]
+    for part in [*parts, "quality"]:
+        if part == "quality" and not run.projections:
+            continue
+        start = time.perf_counter()
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                notes = getattr(run, part)()
+        except Exception as error:
+            summary["skipped"][part] = explain(error)
+            continue
+        notes += dict.fromkeys(str(w.message) for w in caught if issubclass(w.category, UserWarning))
+        summary["notes"] += [f"{part.capitalize()}: {note}" for note in notes]
+        summary["seconds"][part] = round(time.perf_counter() - start, 3)
+    if not summary["seconds"]:
+        raise ValueError(summary["skipped"][parts[0]])
+    summary["findings"] = findings(summary)
+    return run.result
+
+
+class _Run:
+    """One method for each part, which adds to ``result`` and returns its notes."""
+
+    def __init__(self, path: Path, table: Table, args: Namespace) -> None:
+        table, self.gaps, self.sample = prepare(table, args.standardize, args.seed)
+        self.X, self.args = table.values, args
+        self.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        resolve_device(self.device, torch.empty(0))
+        self.labels = None if table.labels is None else table.labels.to_numpy()
+        self.projections: dict[str, np.ndarray] = {}
+        if (root := getattr(args, "root", None)) is not None and (
+            self.labels is None or root not in self.labels
+        ):
+            classes = [] if table.labels is None else sorted(table.labels.dropna().unique())
+            raise ValueError(
+                f"--root {root!r} is not a class of the labels: {listing(classes, 12) or 'none'}."
+            )
+
+        self.shown_labels = None if self.labels is None else self.labels[self.sample]
+        if table.labels is not None and not 0 < table.labels.nunique() <= _MAX_CLASSES:
+            self.shown_labels = None
+            table.notes.append(
+                f"The labels have {table.labels.nunique():,} classes; figures and scores take 1 to {_MAX_CLASSES}."
+            )
+        known = {"row": table.rows, "name": table.names, "label": table.labels}
+        points = pd.DataFrame(
+            {name: np.asarray(column) for name, column in known.items() if column is not None}
+        )
+        summary = {
+            "file": str(path),
+            "n_points": len(self.X),
+            "n_features": len(table.columns),
+            "n_rows_with_gaps": 0 if self.gaps is None else int(self.gaps.any(1).sum()),
+            "n_gaps": 0 if self.gaps is None else int(self.gaps.sum()),
+            "label_column": None if table.labels is None else table.labels.name,
+            "columns": table.columns,
+            "unused_columns": table.unused,
+            "settings": {"standardize": args.standardize, "seed": args.seed, "device": self.device},
+            "version": torchid.__version__,
+            "notes": table.notes,
+            "skipped": {},
+            "seconds": {},
+        }
+        self.result = Analysis(summary, points)
+
+    def dimension(self) -> list[str]:
+        X, _, notes = complete(self.X, self.gaps)
+        found = torchid.estimate(X, device=self.device, random_state=self.args.seed)
+        self.result.summary |= {
+            "dimension": float(found.dimension),
+            "interval": found.interval.tolist(),
+            "plateau": bool(found.plateau),
+            "method": found.method,
+            "n_duplicates": int(found.n_duplicates),
+            "scales": {name: values.tolist() for name, values in vars(found.scales).items()},
+        }
+        self.result.figures["dimension"] = found.plot
+        return [*notes, *found.notes]
+
+    def segments(self) -> list[str]:
+        X, rows, notes = complete(self.X, self.gaps)
+        model = torchid.Hidalgo(self.args.segments or "auto", device=self.device, random_state=self.args.seed)
+        model.fit(X)
+        self.result.summary["segments"] = {
+            "n_segments": int(model.n_components_),
+            "dimensions": model.dimensions_.tolist(),
+            "intervals": model.intervals_.tolist(),
+            "sizes": np.bincount(model.labels_, minlength=model.n_components_).tolist(),
+            "converged": bool(model.converged_),
+        }
+        points = self.result.points
+        columns = {
+            "segment": pd.array(model.labels_, dtype="Int64"),
+            "segment_probability": model.probabilities_.max(1),
+            "local_dimension": model.dimension_pw_,
+        }
+        for name, values in columns.items():
+            points[name] = pd.Series(values, points.index[rows])
+
+        def draw(ax: Any) -> Any:
+            # On the map where there is one, so that the two figures can be compared.
+            places = points[["map_x", "map_y"]].to_numpy()[rows] if "map_x" in points else X
+            return model.plot(places, ax=ax)
+
+        self.result.figures["segments"] = draw
+        return notes
+
+    def map(self) -> list[str]:
+        model = torchid.ElasticMap(
+            self.args.grid, stiffness=self.args.stiffness, device=self.device, random_state=self.args.seed
+        )
+        self.result.points[["map_x", "map_y"]] = model.fit_transform(self.X)
+        self._keep("map", model, {"shape": list(self.args.grid)})
+        return []
+
+    def tree(self) -> list[str]:
+        nodes = self.args.nodes or min(30, max(2, len(self.X) // 3))
+        model = torchid.PrincipalTree(nodes, device=self.device).fit(self.X)
+        if self.args.root is None:
+            root = model.graph_distances().max(1).argmax()
+        else:
+            centre = np.ma.masked_invalid(self.X[self.labels == self.args.root]).mean(0)
+            root = model.nearest_node(centre[None])[0]
+        self.result.points["branch"] = model.predict(self.X)
+        self.result.points["pseudotime"] = model.pseudotime(self.X, root=int(root))
+        shape = {
+            "n_nodes": len(model.nodes_),
+            "n_branches": len(model.branches_),
+            "n_leaves": len(model.leaves_),
+        }
+        self._keep("tree", model, shape | {"root": int(root), "root_class": self.args.root})
+        return []
+
+    def _keep(self, part: str, model: Any, summary: dict[str, Any]) -> None:
+        X = self.X[self.sample]
+        self.projections[part] = model.project(X)
+        self.result.summary[part] = summary | {
+            "energy": float(model.energy_),
+            "converged": bool(model.converged_),
+        }
+        self.result.figures[part] = partial(_draw, model, X, self.shown_labels)
+
+    def quality(self) -> list[str]:
+        X = torch.as_tensor(self.X[self.sample], device=self.device)
+        table = torchid.metrics.quality_table(
+            X, self.projections, self.shown_labels, _NEIGHBORS, (1, 2, 3, 5, 10), random_state=self.args.seed
+        )
+        self.result.summary["quality"] = table.to_dict()
+        sampled = f"The scores, the map's figure and the tree's use a sample of {len(X):,} points."
+        return [sampled] if len(X) < len(self.X) else []
+
+
+def _draw(model: Any, X: np.ndarray, labels: np.ndarray | None, ax: Any) -> Any:
+    return model.plot(X, labels, ax=ax)

@@ -1,0 +1,65 @@
+"""Running a command over its files. A file that fails does not stop the others."""
+
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from torchid.cli import output, terminal
+from torchid.cli.findings import explain
+from torchid.cli.reading import ReadOptions, read
+from torchid.progress import progress_bar
+
+
+def run(args: Namespace) -> int:
+    """Analyse each file, print the results, and return the exit status."""
+    many = len(args.files) > 1
+    folders = output.folders(args.out, args.files)
+    try:
+        if args.out and not args.overwrite:
+            output.refuse_existing([args.out, *folders])
+        if args.out:
+            args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        _complain(args.out, error)
+        return 1
+
+    summaries = []
+    with progress_bar(len(args.files), "Files", None if many else False) as bar:
+        for path, folder in zip(args.files, folders, strict=True):
+            try:
+                summaries.append(_run_one(path, folder, args))
+            except Exception as error:
+                summaries.append({"file": str(path), "error": _complain(path, error)})
+            bar.update()
+    if many and args.out:
+        output.write_overview(args.out, summaries, terminal.overview(summaries))
+    if args.json:
+        print(output.to_json(summaries if many else summaries[0]))
+    elif many:
+        print(terminal.describe_many(summaries, args.out))
+    elif "error" not in summaries[0]:
+        print(terminal.describe(summaries[0], args.out))
+    return int(any("error" in summary for summary in summaries))
+
+
+def _run_one(path: Path, folder: Path | None, args: Namespace) -> dict[str, Any]:
+    table = read(
+        path, ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
+    )
+    # Imported after reading, so that a fault in the file shows without the wait for torch.
+    from torchid.cli.analysis import analyze
+
+    analysis = analyze(path, table, args)
+    if folder is not None:
+        from torchid.cli.report import render
+
+        output.write_results(folder, analysis.summary, analysis.points, *render(analysis))
+    return analysis.summary
+
+
+def _complain(path: Path, error: Exception) -> str:
+    message = terminal.plain(explain(error))
+    print(f"torchid: {terminal.plain(path)}: {message}", file=sys.stderr)
+    return message

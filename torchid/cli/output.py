@@ -1,0 +1,68 @@
+"""The result files. Each appears whole, and none is replaced unasked."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torchid.cli.arguments import COMMANDS
+from torchid.files import staged
+
+_FIGURES = [f"{part}.png" for part in COMMANDS["analyze"][0]]
+_RESULTS = ["report.html", "points.csv", "summary.json", "summary.csv", *_FIGURES]
+# What a spreadsheet would run. A lone sign and a plain number are safe, and common as labels.
+_FORMULA = r"^(?![-+]?[\d.]*$)(?=\s*[-+=@]|[\t\r])"
+
+
+def folders(out: Path | None, files: Sequence[Path]) -> list[Any]:
+    """Each file's folder for results: ``out`` itself, or for several files one of its own inside it."""
+    if out is None or len(files) == 1:
+        return [out] * len(files)
+    names = [file.name.replace(".", "_") for file in files]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{i}-{name}" for i, name in enumerate(names, 1)]
+    return [out / name for name in names]
+
+
+def refuse_existing(folders: Sequence[Path]) -> None:
+    """Raise if a folder holds results already."""
+    for path in (folder / name for folder in folders for name in _RESULTS):
+        if path.exists():
+            raise FileExistsError(
+                f"{path} exists. Pass --overwrite to replace the results, or another --out."
+            )
+
+
+def to_json(summary: Any) -> str:
+    """Strict JSON: a value that is undefined is null, never NaN."""
+    return json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None), indent=2)
+
+
+def write_results(
+    folder: Path, summary: dict[str, Any], points: pd.DataFrame, page: str, figures: dict[str, bytes]
+) -> None:
+    """Write one file's results, and remove the figures of an earlier run that this one did not make."""
+    folder.mkdir(exist_ok=True)
+    with staged(folder) as stage:
+        (stage / "summary.json").write_text(to_json(summary) + "\n", encoding="utf-8")
+        (stage / "report.html").write_text(page, encoding="utf-8", errors="replace")
+        _write_csv(points, stage / "points.csv")
+        for part, image in figures.items():
+            (stage / f"{part}.png").write_bytes(image)
+        for name in _FIGURES:
+            (folder / name).unlink(missing_ok=True)
+
+
+def write_overview(folder: Path, summaries: list[dict[str, Any]], overview: pd.DataFrame) -> None:
+    """Write the summaries of several files, and their table."""
+    with staged(folder) as stage:
+        (stage / "summary.json").write_text(to_json(summaries) + "\n", encoding="utf-8")
+        _write_csv(overview, stage / "summary.csv")
+
+
+def _write_csv(frame: pd.DataFrame, path: Path) -> None:
+    text = frame.select_dtypes(exclude="number").astype("string[python]")
+    quoted = {name: column.str.replace(_FORMULA, "'", regex=True) for name, column in text.items()}
+    frame.assign(**quoted).to_csv(path, index=False, float_format="%.7g", errors="replace")
