@@ -47,7 +47,7 @@ def segments(
     random_state: Any = 0,
     **options: Any,
 ) -> Any:
-    """Segments by `torchid.Hidalgo`: ``obs[key]``, ``obs[key + "_probability"]``, ``obs[key + "_dimension"]``."""
+    """Segments by `torchid.Hidalgo` in ``obs[key]``, with ``key_probability`` and ``key_dimension``."""
     options["random_state"] = random_state
     adata, X, params = _open(adata, use_rep, copy, options)
     model = torchid.Hidalgo(**options).fit(X)

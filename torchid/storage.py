@@ -1,6 +1,7 @@
 """Fitted estimators on disk, without pickle. docs/files.md describes the format."""
 
 import dataclasses
+import inspect
 import io
 import json
 import os
@@ -110,10 +111,11 @@ class _Writer:
                 f"{where} is a {kind.__module__}.{kind.__qualname__}, which can't be saved without pickle: "
                 "only torchid's own estimators and results can."
             )
-        state = value._asdict() if isinstance(value, tuple) else vars(value)
-        if not isinstance(value, BaseEstimator | tuple):
-            # Only the fields: a record's other attributes are caches.
-            state = {field.name: state[field.name] for field in dataclasses.fields(value)}
+        if isinstance(value, BaseEstimator):
+            state = vars(value)
+        else:
+            # A record is rebuilt from its constructor's arguments; its other attributes are caches.
+            state = {key: getattr(value, key) for key in inspect.signature(kind).parameters}
         return {"name": name, "state": {key: self.encode(state[key], f"{where}.{key}") for key in state}}
 
     def encode(self, value: Any, where: str) -> Any:

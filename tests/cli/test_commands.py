@@ -185,7 +185,7 @@ def test_the_terminal_says_which_columns_were_used(run, tmp_path):
     ("values", "options", "cause"),
     [
         (np.ones((50, 3)), [], "distinct"),
-        (np.where(X == X[200, 2], np.inf, X), [], "inf at row 200, column 2"),
+        (np.where(np.arange(1800).reshape(X.shape) == 1202, np.inf, X), [], "inf at row 200, column 2"),
         (X, ["--root", "stem"], "not a class"),
         (X, ["--label", "kind"], "no column 'kind'"),
     ],

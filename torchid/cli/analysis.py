@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 import torchid
 from torchid.cli.arguments import COMMANDS
@@ -45,6 +46,8 @@ def analyze(path: Path, table: Table, args: Namespace) -> Analysis:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
+                # The findings tell of a fit that did not converge, without the warning's advice for Python.
+                warnings.simplefilter("ignore", ConvergenceWarning)
                 notes = getattr(run, part)()
         except Exception as error:
             summary["skipped"][part] = explain(error)
@@ -76,12 +79,7 @@ class _Run:
                 f"--root {root!r} is not a class of the labels: {listing(classes, 12) or 'none'}."
             )
 
-        self.shown_labels = None if self.labels is None else self.labels[self.sample]
-        if table.labels is not None and not 0 < table.labels.nunique() <= _MAX_CLASSES:
-            self.shown_labels = None
-            table.notes.append(
-                f"The labels have {table.labels.nunique():,} classes; figures and scores take 1 to {_MAX_CLASSES}."
-            )
+        self.shown_labels = _classes(table, self.sample)
         known = {"row": table.rows, "name": table.names, "label": table.labels}
         points = pd.DataFrame(
             {name: np.asarray(column) for name, column in known.items() if column is not None}
@@ -128,6 +126,9 @@ class _Run:
             "sizes": np.bincount(model.labels_, minlength=model.n_components_).tolist(),
             "converged": bool(model.converged_),
         }
+        if self.shown_labels is not None and self.labels is not None:
+            members = (pd.Series(self.labels[rows][model.labels_ == i]) for i in range(model.n_components_))
+            self.result.summary["segments"]["classes"] = [part.value_counts().to_dict() for part in members]
         points = self.result.points
         columns = {
             "segment": pd.array(model.labels_, dtype="Int64"),
@@ -188,6 +189,22 @@ class _Run:
         self.result.summary["quality"] = table.to_dict()
         sampled = f"The scores, the map's figure and the tree's use a sample of {len(X):,} points."
         return [sampled] if len(X) < len(self.X) else []
+
+
+def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
+    """The labels to draw and score, if there are few enough classes for a legend."""
+    if table.labels is None:
+        return None
+    labels = table.labels.iloc[sample]
+    if not 0 < labels.nunique() <= _MAX_CLASSES:
+        table.notes.append(
+            f"The figures and scores leave out the labels: they take 1 to {_MAX_CLASSES} classes."
+        )
+        return None
+    if labels.dropna().str.fullmatch(r"0|-?[1-9][0-9]*").all():
+        # As numbers, class 10 comes after class 9.
+        return np.array([label and int(label) for label in labels], dtype=object)
+    return labels.to_numpy()
 
 
 def _draw(model: Any, X: np.ndarray, labels: np.ndarray | None, ax: Any) -> Any:

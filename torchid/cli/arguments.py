@@ -29,7 +29,7 @@ def make_parser() -> ArgumentParser:
     """The parser of the whole program."""
     parser = _Parser(
         prog="torchid",
-        description="The geometry of a data file: its intrinsic dimension, its segments, its map and its tree.",
+        description="The geometry of a data file: its intrinsic dimension, segments, map and tree.",
         epilog="Start with: torchid analyze FILE --out DIR",
     )
     parser.add_argument("--version", action="version", version=f"torchid {__version__}")

@@ -13,7 +13,8 @@ def findings(summary: dict[str, Any]) -> dict[str, str]:
         if part in summary["skipped"]:
             found[part] = f"Could not run. {summary['skipped'][part]}"
         elif tell and part in summary:
-            found[part] = tell(summary)
+            unsettled = part != "dimension" and not summary[part]["converged"]
+            found[part] = tell(summary) + " The fit did not converge, so treat this as tentative." * unsettled
     return found
 
 

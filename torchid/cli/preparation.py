@@ -25,9 +25,10 @@ def prepare(table: Table, standardize: bool, seed: int) -> tuple[Table, np.ndarr
         shown = table.values[sample].astype(np.float64)
         variances = np.ma.masked_invalid(shown).var(0).filled(0) if gaps is not None else shown.var(0)
         if variances.max() > _DOMINANT_SHARE * variances.sum():
+            name, share = table.columns[variances.argmax()], variances.max() / variances.sum()
             table.notes.append(
-                f"Column {table.columns[variances.argmax()]!r} holds {variances.max() / variances.sum():.0%} of "
-                "the variance, so distances mostly measure it. If the columns' units differ, pass --standardize."
+                f"Column {name!r} holds {share:.0%} of the variance, so distances mostly measure it. "
+                "If the columns' units differ, pass --standardize."
             )
     return table, gaps if gaps is not None and gaps.any() else None, sample
 
@@ -36,7 +37,7 @@ def complete(values: np.ndarray, gaps: np.ndarray | None) -> tuple[np.ndarray, n
     """The data without gaps, for what needs distances; the rows that they are; and a note that says so."""
     if gaps is None:
         return values, slice(None), []
-    rows, columns = ~gaps.any(1), ~gaps.any(0)
+    rows, columns = np.asarray(~gaps.any(1)), np.asarray(~gaps.any(0))
     if 2 * rows.sum() < len(rows) and columns.any():
         note = (
             f"Most rows have gaps, so this uses the {columns.sum():,} complete columns of {len(columns):,}."

@@ -20,12 +20,13 @@ from torchid.cli.findings import data_read, explain
 _SECTIONS = {
     "dimension": (
         "Dimension against scale",
-        "The dimension seen in neighbourhoods of growing radius. Noise raises the left end; curvature and the "
-        "data's edges move the right end. A level stretch between them is the dimension to trust.",
+        "The dimension seen in neighbourhoods of growing radius. Noise raises the left end; curvature and "
+        "the data's edges move the right end. A level stretch between them is the dimension to trust.",
     ),
     "segments": (
         "Segments",
-        "A segment is a set of points that share a local dimension. Clusters of equal dimension are one segment.",
+        "A segment is a set of points that share a local dimension. Separate clusters of equal dimension "
+        "are one segment.",
     ),
     "map": (
         "Elastic map",
@@ -34,15 +35,15 @@ _SECTIONS = {
     ),
     "tree": (
         "Metro map",
-        "A tree is grown through the middle of the data. Each circle's area shows how many points are nearest "
-        "to that node. Lengths along the tree are true; angles mean nothing.",
+        "A tree is grown through the middle of the data. Each circle's area shows how many points are "
+        "nearest to that node. Read distances along the lines; the angles mean nothing.",
     ),
 }
 _QUALITY = (
-    "The fits beside the first 1, 2, ... principal components (PC). RMS distance is the typical distance from a "
-    "point to its projection: lower is better. In the other rows 1 is best: QDM is the agreement of large "
-    "distances, QNP the share of the 5 nearest neighbours kept, and QGC the share of a class's neighbours that "
-    "are of that class."
+    "The fits beside the first 1, 2, ... principal components (PC). RMS distance is the typical distance "
+    "from a point to its projection: lower is better. In the other rows 1 is best: QDM is the agreement of "
+    "large distances, QNP the share of the 5 nearest neighbours kept, and QGC the share of a class's "
+    "neighbours that are of that class."
 )
 
 
@@ -104,17 +105,22 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _segments(summary: dict[str, Any]) -> str:
-    found = zip(*(summary["segments"][key] for key in ("sizes", "dimensions", "intervals")), strict=True)
-    rows = (
-        (str(i), f"{size:,}", f"{dimension:.2f}", f"{low:.2f} to {high:.2f}")
+    segments, header = summary["segments"], ["Segment", "Points", "Dimension", "Interval"]
+    found = zip(segments["sizes"], segments["dimensions"], segments["intervals"], strict=True)
+    rows = [
+        [str(i), f"{size:,}", f"{dimension:.2f}", f"{low:.2f} to {high:.2f}"]
         for i, (size, dimension, (low, high)) in enumerate(found)
-    )
-    return _table(("Segment", "Points", "Dimension", "Interval"), rows)
+    ]
+    if "classes" in segments:
+        header.append("Largest classes")
+        for row, size, classes in zip(rows, segments["sizes"], segments["classes"], strict=True):
+            row.append(", ".join(f"{name} ({n / size:.0%})" for name, n in list(classes.items())[:3]))
+    return _table(header, rows)
 
 
 def _quality(quality: dict[str, dict[str, float]]) -> str:
     def cell(criterion: str, value: float) -> str:
-        return "" if math.isnan(value) else f"{value:.3g}" if criterion == "RMS distance" else f"{value:.2f}"
+        return "" if math.isnan(value) else f"{value:#.4g}" if criterion == "RMS distance" else f"{value:.2f}"
 
     criteria = next(iter(quality.values()))
     rows = ((name, *(cell(name, scores[name]) for scores in quality.values())) for name in criteria)

@@ -46,8 +46,6 @@ def from_frame(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> T
     frame, values, bad = frame[has_number], values[has_number], bad[has_number]
 
     wanted = _wanted(columns, options)
-    if options.columns and (wanted & ~numeric).any():
-        _refuse_bad_cell(frame, bad & wanted & ~numeric)
     unused = {columns[i]: "not chosen" if numeric[i] else "text" for i in np.flatnonzero(~(wanted & numeric))}
     unused |= {columns[i]: "empty" for i in np.flatnonzero(empty)}
     # A trailing separator makes a last column that nobody meant.

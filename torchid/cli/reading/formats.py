@@ -41,7 +41,8 @@ def _text(path: Path, options: ReadOptions) -> Table:
     except UnicodeError:
         raise ValueError(
             f"The file is not text in {options.encoding.removesuffix('-sig')}. Save it as UTF-8, or name its "
-            f"encoding (--encoding cp1252, utf-16, ...). Other formats go by their ending: {', '.join(_FORMATS)}."
+            "encoding (--encoding cp1252, utf-16, ...). "
+            f"Other formats go by their ending: {', '.join(_FORMATS)}."
         ) from None
 
 
@@ -83,7 +84,8 @@ def _npy(path: Path, options: ReadOptions) -> Table:
 
 
 def _npz(path: Path, options: ReadOptions) -> Table:
-    arrays, notes = {}, []
+    arrays = {}
+    notes: list[str] = []
     with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         if {"format", "shape", "data"} <= set(archive):
             import scipy.sparse
