@@ -1,7 +1,7 @@
 """The E step: each point's owner, and the sums over each node's points.
 
 Points are held as wide rows ``[x, |x|^2, 1]``. Where values are missing they are ``[x, |x|^2, 1, observed]``,
-with 0 in the gaps of ``x``. One product with the nodes gives the squared distances, and one sum by owner gives
+with 0 in the gaps of ``x``. One product with the nodes gives the squared distances, and one sum by owner
 all that the energy and the M step need. A mean of wide rows is a wide row that stands for the whole group.
 """
 
@@ -44,7 +44,7 @@ def closeness(rows: Tensor, nodes: Tensor) -> Tensor:
 def strongest(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The maximum of ``(..., nodes, points)`` scores over the nodes, and the first node that has it."""
     if scores.device.type != "cpu" or torch.compiler.is_compiling() or not scores.numel():
-        return tuple(scores.max(-2))
+        return scores.max(-2)
     # Channels-last pooling is torch's only vectorised argmax on the CPU: several times faster than `max`.
     *batch, n_nodes, n_points = scores.shape
     image = scores.view(-1, n_nodes, 1, n_points).permute(0, 3, 1, 2)
@@ -64,7 +64,7 @@ def screening_type(device: torch.device, work: int, resolution: float) -> torch.
 
 
 def tiled_product(duals: Tensor, rows: Tensor) -> Tensor:
-    """``(tiles, nodes, points / tiles)`` products, so that each CPU thread keeps its own tile in its cache."""
+    """``(tiles, nodes, points / tiles)`` products, so that each CPU thread keeps a tile in its cache."""
     tiles = math.gcd(len(rows), torch.get_num_threads(), TILE_ROWS) if rows.device.type == "cpu" else 1
     return torch.bmm(duals.expand(tiles, -1, -1), rows.unflatten(0, (tiles, -1)).mT)
 
@@ -89,6 +89,6 @@ def sum_by_owner(rows: Tensor, owner: Tensor, n_owners: int) -> Tensor:
 
 
 def data_energy(sums: Tensor, nodes: Tensor, radius: float) -> Tensor:
-    """The energy's first term from ``(nodes + 1, width)`` weighted sums; the last row is the trimmed points."""
+    """The energy's first term from ``(nodes + 1, width)`` sums, whose last row is the trimmed points'."""
     owned = -(sums[:-1] * dual(nodes, sums.shape[-1])).sum()
     return owned.clamp(min=0) + sums[-1, nodes.shape[-1] + 1] * (radius**2 if radius < math.inf else 0.0)

@@ -52,6 +52,7 @@ class ElasticEstimator(Estimator):
     max_iter: int
     device: Device
     edges_: Any
+    _radius_factor = 1.0
 
     def fit(
         self,
@@ -108,18 +109,16 @@ class ElasticEstimator(Estimator):
         """The trimming radius in the cloud's frame."""
         if self.trimming_radius is None:
             return math.inf
-        return (
-            automatic_radius(cells)
-            if self.trimming_radius == "auto"
-            else float(self.trimming_radius) / cloud.scale
-        )
+        if self.trimming_radius == "auto":
+            return self._radius_factor * automatic_radius(cells)
+        return float(self.trimming_radius) / cloud.scale
 
     def _keep(self, fit: Fit, cloud: Cloud, radius: float, output: Output) -> None:
         """Store a fit in the data's units."""
         masses, unit = fit.sums[:, cloud.n_features + 1], cloud.scale**2
         if not masses[:-1].any():
             raise ValueError(
-                f"No point has an owner: none lies within trimming_radius={radius * cloud.scale:.3g} of a node. "
+                f"No point has an owner: all are beyond trimming_radius={radius * cloud.scale:.3g}. "
                 f'The points lie {cloud.scale:.3g} from their mean; use a larger radius, or "auto".'
             )
         self.nodes_, self.masses_ = output(cloud.decode(fit.nodes)), output(masses[:-1])

@@ -59,8 +59,8 @@ class Rows:
 class Cloud(Rows):
     """Validated points, with NaN for gaps, in a frame where their mean is 0 and their total variance is 1.
 
-    Wide rows that fit the memory budget are made once. Otherwise ``points`` stay where they are, on disk or on
-    the host, and each pass streams them. With ``span``, complete data of far more features than points are
+    Wide rows that fit the memory budget are made once. Otherwise ``points`` stay where they are, on disk or
+    on the host, and each pass streams them. With ``span``, complete data of far more features than points are
     held as coordinates in their own span. Under a process group ``points`` are this rank's shard.
     """
 
@@ -76,13 +76,12 @@ class Cloud(Rows):
         self.n_rows, self.n_features = points.shape
         self.weights = None if weights is None else weights.to(self.device, torch.float64)[:, None]
         self._measure()
-        self.rows = self._basis = None
-        if (
-            span
-            and group is None
-            and not self.missing
-            and self.n_rows <= min(_SPAN_ROWS, self.n_features / 2)
-        ):
+        self.rows = None
+        self._basis: tuple[Tensor, Tensor] | None = None
+        wide = self.n_rows <= min(_SPAN_ROWS, self.n_features / 2) and 16 * points.numel() <= budget(
+            self.device
+        )
+        if span and wide and group is None and not self.missing:
             self._enter_span()
         self.width = self.n_features * (1 + self.missing) + 2
         if self.rows is None and 8 * self.n_rows * self.width <= budget(self.device) // 2:

@@ -24,7 +24,7 @@ _EPOCH = 50
 
 @dataclass
 class Fit:
-    """Nodes, the ``(nodes + 1, width)`` sums that they own, and the energy at the start and after each step."""
+    """Nodes, the ``(nodes + 1, width)`` sums that they own, and the energy before and after each step."""
 
     nodes: Tensor
     sums: Tensor

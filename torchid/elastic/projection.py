@@ -1,7 +1,7 @@
 """The nearest point of a mesh of edges, triangles and tetrahedra.
 
 A mesh is its ``(vertices, features)`` positions and a list of faces by dimension: ``(edges, 2)`` vertex
-indices, then ``(triangles, 3)``, and so on. A point of it is some ``corners`` and their barycentric ``weights``.
+indices, then ``(triangles, 3)``, and so on. A point of it is some ``corners`` and barycentric ``weights``.
 """
 
 from collections.abc import Sequence
@@ -97,7 +97,7 @@ def _sides(vertices: Tensor, corners: Sequence[Tensor]) -> list[Tensor]:
 def project(points: Tensor, vertices: Tensor, faces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """``(points, corners)`` indices and weights of the nearest points, by trying every face.
 
-    Shapes are fixed and the weights are differentiable, which suits a layer. `locator.Locator` suits large data.
+    Shapes are fixed and the weights are differentiable, which suits a layer. `Locator` suits large data.
     """
     dtype, vertices = points.dtype, vertices.double()
     centre = vertices.detach().mean(0)

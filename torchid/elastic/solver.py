@@ -89,7 +89,7 @@ def best_nodes(
     """The ``(..., nodes, features)`` positions of least energy, given ``(..., nodes, width)`` weighted sums.
 
     With missing values each feature has its own system. The gaps are filled from ``nodes``, and conjugate
-    gradients, preconditioned by the shared system, make ``refinements`` further steps; each lowers the energy.
+    gradients, preconditioned by the shared system, lower the energy in ``refinements`` further steps.
     """
     n_features = nodes.shape[-1]
     masses = sums[..., n_features + 1]

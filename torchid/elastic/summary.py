@@ -1,14 +1,12 @@
 """Small descriptions of a cloud: its principal axes, and cells that stand in for its points.
 
-Both come from weighted sums and from the values of the rows. So they don't depend on the order of the rows, on
+Both come from weighted sums and the values of the rows. So they don't depend on the order of the rows, on
 how ranks share them, or on whether a row is repeated or weighted, and they turn and scale with the data.
 """
 
 import math
 
-import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
 from torchid.distributed import gather_rows, total
@@ -17,6 +15,7 @@ from torchid.elastic.cloud import Rows
 from torchid.memory import chunks
 
 _DENSE_FEATURES = 400
+_PASSES, _SPARE_AXES = 10, 5
 _NEIGHBORHOOD_SHARE = 0.05
 
 
@@ -36,16 +35,23 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
             result += rows[:, :size].mT @ (right if weights is None else right * weights)
         return (total(result, cloud.group) / cloud.mass).cpu()
 
-    if size <= max(_DENSE_FEATURES, 2 * n_axes):
+    if size <= max(_DENSE_FEATURES, _PASSES * (n_axes + _SPARE_AXES)):
         covariance, skew = moment(slice(0, size + 1)).split(size, 1)
         variances, vectors = torch.linalg.eigh(covariance)
     else:
-        operator = LinearOperator(
-            (size, size),
-            lambda v: moment(torch.tensor(v, device=cloud.device).view(-1, 1)).numpy(),
-            dtype=float,
-        )
-        variances, vectors = map(torch.tensor, eigsh(operator, n_axes, v0=np.sin(np.arange(1.0, size + 1))))
+        # Block Lanczos: a fixed, small number of passes, from a fixed start.
+        width = n_axes + _SPARE_AXES
+        images: list[Tensor] = []
+        basis = torch.linalg.qr(torch.arange(1, size * width + 1).double().square().sin().view(size, width))[
+            0
+        ]
+        for step in range(_PASSES):
+            if step:
+                fresh = torch.linalg.qr(torch.cat([basis, images[-1]], 1))[0][:, -width:]
+                basis = torch.cat([basis, fresh], 1)
+            images.append(moment(basis[:, -width:].to(cloud.device)))
+        variances, vectors = torch.linalg.eigh(basis.mT @ torch.cat(images, 1))
+        vectors = basis @ vectors
         skew = moment(slice(size, size + 1))
     variances, axes = variances.flip(0)[:n_axes], vectors.mT.flip(0)[:n_axes]
     # Symmetric data have no heavier tail: a fixed direction then settles the sign.

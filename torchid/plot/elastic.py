@@ -17,7 +17,8 @@ _NO_CLASS = (0.45, 0.45, 0.45, 1.0)
 
 def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: bool = False) -> None:
     """Draw ``(points, 2 or 3)`` positions, coloured by label. Of very many, a fixed sample is drawn."""
-    classes, codes = [], torch.full((len(points),), -1)
+    classes: list[Any] = []
+    codes = torch.full((len(points),), -1)
     if labels is not None:
         classes, codes = as_labels(labels, len(points), torch.device("cpu"))
     colors = np.vstack([class_colors(len(classes)), _NO_CLASS])
@@ -28,12 +29,12 @@ def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: boo
     ax.scatter(*points[shown].T, s=size, c=colors[codes.numpy()[shown]], **style)
     if classes:
         keys = [Line2D([], [], color=color, marker="o", linestyle="") for color in colors[:-1]]
-        columns = -(-len(classes) // 20)
+        columns, anchor = -(-len(classes) // 20), (1.12 if points.shape[1] == 3 else 1, 0.5)
         ax.legend(
             keys,
             map(literal, classes),
             loc="center left",
-            bbox_to_anchor=(1, 0.5),
+            bbox_to_anchor=anchor,
             frameon=False,
             ncols=columns,
         )

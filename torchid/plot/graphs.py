@@ -11,6 +11,7 @@ from torchid.plot.common import axes, class_colors, literal, to_numpy
 from torchid.plot.elastic import principal_view, scatter
 
 _CURVE_POINTS = 30
+_LABEL_SIZE = (0.15, 0.04)  # as shares of the axes
 
 
 def graph_on_pca(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None) -> Any:
@@ -21,13 +22,16 @@ def graph_on_pca(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: 
 
 
 def accuracy_complexity(graph: Any, ax: Any = None) -> Any:
-    """Geometric complexity against the variance explained as the graph grew, with its barcode at each new fork."""
+    """Geometric complexity against the variance explained as the graph grew, with barcodes at new forks."""
     history, ax = graph.history_, axes(ax)
     x, y = np.array(history["variance_explained"]), np.array(history["geometric"])
     ax.plot(x, y, marker="o", markersize=4)
     forks = [barcode.split("||")[0] for barcode in history["barcode"]]
+    places, labelled = np.column_stack([x / (np.ptp(x) or 1), y / (np.ptp(y) or 1)]), [0]
     for step, barcode in enumerate(history["barcode"]):
-        if step and forks[step] != forks[step - 1]:
+        clear = (np.abs(places[labelled] - places[step]) > _LABEL_SIZE).any(1).all()
+        if clear and forks[step] != forks[labelled[-1]]:
+            labelled.append(step)
             ax.annotate(barcode, (x[step], y[step]), (-6, 2), textcoords="offset points", ha="right", size=8)
     chosen = np.abs(np.array(history["n_nodes"]) - len(graph.nodes_)).argmin()
     ax.plot(

@@ -32,7 +32,7 @@ def describe(search: Search, stage: Stage, scale: float) -> dict[str, Any]:
 
 
 def knee(history: list[dict[str, Any]]) -> int:
-    """The step where the logarithm of the energy, against the number of nodes, lies farthest below its chord."""
+    """The step where the log of the energy, against the number of nodes, lies farthest below its chord."""
     sizes = np.array([step["n_nodes"] for step in history])
     levels = np.array([math.log(max(step["energy"], 1e-300)) for step in history])
     return int((levels - np.interp(sizes, sizes[[0, -1]], levels[[0, -1]])).argmin())

@@ -1,4 +1,4 @@
-"""Changes to the shape of a fitted graph. Each returns new nodes and edges, with the first ``n_fixed`` in place."""
+"""Changes to the shape of a fitted graph. They leave its first ``n_fixed`` nodes in place."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from torchid.elastic.cloud import Cloud
 from torchid.elastic.graphs.structure import Places, Skeleton, branches, degrees
 
 _REACH_QUANTILE = 0.95
-# A link closes a loop if it is this many times shorter than the way round, which has at least this many edges.
+# A link closes a loop if it is this many times shorter than a way round of at least this many edges.
 _SHORTCUT, _LOOP_EDGES = 3.0, 5
 _GAP_SAMPLES = 7
 
@@ -47,7 +47,7 @@ def extend_leaves(skeleton: Skeleton, places: Places, weights: Tensor) -> tuple[
 def prune(
     nodes: Tensor, edges: np.ndarray, shares: np.ndarray, min_share: float, min_edges: int, n_fixed: int
 ) -> tuple[Tensor, np.ndarray]:
-    """Remove weak branches that run from a fork to a leaf, the lightest first. ``shares`` are the nodes' masses."""
+    """Remove weak branches from a fork to a leaf, the lightest first. ``shares`` are the nodes' masses."""
     kept, shares = np.ones(len(nodes), dtype=bool), shares.copy()
     while True:
         remaining = edges[kept[edges].all(1)]
@@ -101,7 +101,7 @@ def close_loops(skeleton: Skeleton, cloud: Cloud, mse: float, min_density: float
         leaf, target = np.unravel_index(allowed.argmin(), allowed.shape)
         if np.isinf(allowed[leaf, target]):
             return edges
-        loop = [target]
+        loop = [int(target)]
         while loop[-1] != leaf:
             loop.append(previous[leaf, loop[-1]])
         if len(loop) <= _LOOP_EDGES:

@@ -9,6 +9,7 @@ import torch
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from torch import Tensor
 
+from torchid.distributed import gather_objects
 from torchid.elastic.assignment import closeness
 from torchid.elastic.base import check_indices, check_nodes
 from torchid.elastic.cloud import Cloud, Rows
@@ -45,12 +46,15 @@ class PrincipalTree(FittedGraph):
         tol, max_iter: The last EM ends when a step lowers the energy by less than ``tol`` of it.
 
     Attributes:
-        history_: Lists with an entry for each step of growth, measured on the summary: ``n_nodes``, ``energy``,
+        history_: Lists with an entry per step of growth, measured on the summary: ``n_nodes``, ``energy``,
             ``variance_explained``, the ``geometric``, ``structural`` and ``construction`` complexities, and a
             ``barcode`` that counts the forks of each degree.
 
     See `FittedGraph` for the other attributes and the methods.
     """
+
+    # A tip grows only if the points within the radius outpull its edge, so a graph needs more than a map.
+    _radius_factor = 1.5
 
     def __init__(
         self,
@@ -101,12 +105,15 @@ class PrincipalTree(FittedGraph):
         if radius < math.inf:
             assert cells.weights is not None
             rows, size = cells.take(slice(None)), cells.n_features
-            centre = rows[neighborhood_radii(cells).argmin(), :size]
+            radii = neighborhood_radii(cells)
+            # Two cells can share the least radius; rounding must not choose between them.
+            centre = rows[(radii <= radii.min() + 1e-7).byte().argmax(), :size]
             weights = cells.weights * (closeness(rows, centre[None]).mT > -(radius**2))
             offsets = (rows[:, :size] - centre) * (weights / weights.sum().clamp(min=1e-300)).sqrt()
             _, spreads, directions = torch.linalg.svd(offsets, full_matrices=False)
             step = directions[0] * spreads[0] * (directions[0] @ axes.sum(0)).sign()
-        return torch.stack([centre - step, centre + step])
+        # Slightly uneven, or a point at the centre would be a tie.
+        return torch.stack([centre - step, centre + 0.999 * step])
 
     def _starts_in_span(self) -> bool:
         return self.init_nodes is None
@@ -173,8 +180,12 @@ class PrincipalTree(FittedGraph):
             chosen = knee(history) if automatic else len(stages) - 1
             stage = search.polish(stages[chosen])
             history[chosen] = describe(search, stage, cloud.scale)
+        # Ranks on different hardware could round their way to different graphs, so all take the first's.
+        nodes, edges, history = gather_objects((stage.nodes, stage.edges, history), cloud.group)[0]
+        if connected_components(adjacency(edges, len(nodes)))[0] > 1:
+            raise ValueError("The grammar broke the graph into pieces; its rewrites must keep it connected.")
         self.history_ = {key: [step[key] for step in history] for key in history[0]}
-        self._settle(cloud, stage.nodes, stage.edges, radius, output, move=True)
+        self._settle(cloud, nodes, edges, radius, output, move=True)
 
 
 class PrincipalCurve(PrincipalTree):
@@ -220,7 +231,7 @@ class PrincipalCircle(PrincipalTree):
 class PrincipalGraph(PrincipalTree):
     """An elastic graph grown by your own ``grammar`` from any connected starting graph.
 
-    ``grammar`` is a list of operations (see `torchid.elastic.graphs.grammar`), by default the tree's, which keep
+    ``grammar`` is a list of operations (see the `grammar` module), by default the tree's, which keep
     the loops of the starting graph. The other arguments are those of `PrincipalTree`.
     """
 

@@ -88,7 +88,7 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         return output(places.edge), output(places.position)
 
     def predict(self, X: ArrayLike) -> Any:
-        """Each point's index into ``branches_``; -1 if it is farther from the graph than the trimming radius."""
+        """Each point's index into ``branches_``; -1 if it lies beyond the trimming radius."""
         places = self._places(X)[1]
         labels = as_tensor(self.edge_branches_).to(places.edge.device)[places.edge]
         return Output.like(X)(labels.masked_fill(self._trimmed(places.squared), -1))
@@ -117,7 +117,7 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         return Output.like(X)(skeleton.pseudotime(places, source))
 
     def graph_distances(self, X: ArrayLike | None = None, Y: ArrayLike | None = None) -> Any:
-        """Distances along the graph: from each row of ``X`` to each of ``Y`` (or ``X``), or between the nodes."""
+        """Distances along the graph: from the rows of ``X`` to those of ``Y`` (or ``X``), or of the nodes."""
         if X is None:
             return Output.like(self.nodes_)(self._skeleton().between_nodes())
         skeleton, sources = self._places(X)
@@ -169,7 +169,7 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         min_share: float = 0.05,
         min_edges: int = 1,
     ) -> Self:
-        """Remove the end branches with less than ``min_share`` of the weight or fewer than ``min_edges``; refit."""
+        """Remove end branches of under ``min_share`` of the weight or under ``min_edges`` edges; refit."""
         skeleton = self._skeleton()
         limits = (
             check_number(min_share, "min_share", high=1, allow_low=True),
@@ -215,9 +215,9 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         n_graphs: int = 50,
         random_state: Seed = 0,
     ) -> Ensemble:
-        """Fit ``n_graphs`` bootstrap samples of the rows with these settings, and give each branch its support.
+        """Fit ``n_graphs`` bootstrap samples with these settings, and give each branch its support.
 
-        A graph has a branch if, between the projections of the branch's nodes, it runs for between 2/3 and 3/2
+        A graph has a branch if, between the projections of the branch's nodes, it runs for 2/3 to 3/2
         of the branch's length. A chance twig projects to one spot, and a chance link to a long way round.
         """
         points, output = self._points(X), Output.like(X)

@@ -16,7 +16,7 @@ NEW = -1
 
 @dataclass
 class Graph:
-    """What an operation sees. Positions are in a centred and scaled frame: use only their affine combinations.
+    """What an operation sees. Positions are centred and scaled: use only their affine combinations.
 
     Attributes:
         nodes: ``(nodes, features)`` positions.
@@ -57,7 +57,7 @@ class Rewrites:
         sites: ``(candidates, slots)`` different nodes that the rule acts on.
         cut, link: Pairs of slots whose edge is removed, or added.
         position: ``(candidates, features)``. If given, a node is added there; `link` calls it `NEW`.
-        merge: Whether the node in slot 0 is removed, its edges passing to the node in slot 1.
+        merge: Whether the node in slot 0 is removed, its other edges passing to the node in slot 1.
     """
 
     sites: np.ndarray
@@ -65,6 +65,12 @@ class Rewrites:
     link: Sequence[tuple[int, int]] = ()
     position: np.ndarray | None = None
     merge: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sites.ndim != 2 or (self.position is not None and len(self.position) != len(self.sites)):
+            raise ValueError("Rewrites need (candidates, slots) sites, and a position for each or for none.")
+        if self.merge and (self.position is not None or (0, 1) not in self.cut):
+            raise ValueError("A merge must cut the edge (0, 1), and can't also add a node.")
 
 
 Operation: TypeAlias = Callable[[Graph], Rewrites]

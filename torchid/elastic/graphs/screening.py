@@ -1,6 +1,6 @@
 """Scoring every candidate rewrite of a graph in one batch.
 
-A rewrite changes the energy only through its sites: their positions and the sums of their neighbours' positions.
+A rewrite changes the energy only through its sites: their positions and the sums of their neighbours'.
 In those few coordinates z the change is a quadratic f with Hessian 2Q and gradient 2g. If A is the graph's
 linear system, and H is the inverse of A seen in the same coordinates, then letting *all* nodes relax leaves
 
@@ -19,15 +19,15 @@ import torch
 from torchid.elastic.assignment import sum_by_owner
 from torchid.elastic.graphs.grammar import Graph, Rewrites
 
-# A merge is scored as a spring this stiff between its two nodes.
-_GLUE = 1e5
+# A merge is scored as a spring this many times stiffer than a node's others. More would lose to rounding.
+_GLUE = 3e4
 
 
 @lru_cache(maxsize=64)
 def _rule(
     slots: int, cut: tuple[tuple[int, int], ...], link: tuple[tuple[int, int], ...], merge: bool
 ) -> np.ndarray:
-    """``(3, slots, slots)``: the change of adjacency, which slot inherits whose edges, and the merge's spring."""
+    """``(3, slots, slots)``: the change of adjacency, which slot inherits whose edges, and the glue."""
     rule = np.zeros((3, slots, slots))
     for sign, pairs in ((-1, cut), (1, link)):
         for a, b in pairs:
@@ -35,7 +35,7 @@ def _rule(
     rule[1] = np.eye(slots)
     if merge:
         rule[1, :2, 0] = 0, 1
-        rule[2, :2, :2] = [[_GLUE, -_GLUE], [-_GLUE, _GLUE]]
+        rule[2, :2, :2] = [[1, -1], [-1, 1]]
     return rule
 
 
@@ -82,10 +82,10 @@ class Candidates:
     def capture(
         self, gains: np.ndarray, owner: np.ndarray, moments: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """What each new node takes: the fall in energy, and each slot's ``(slots, features + 1)`` change of sums.
+        """What each new node takes: the fall in energy, and the ``(slots, features + 1)`` change of sums.
 
         Args:
-            gains: ``(growing candidates, points)`` fall in squared distance, if the point went to the new node.
+            gains: ``(growing candidates, points)`` fall in squared distance on going to the new node.
             owner: ``(points,)`` present owners.
             moments: ``(points, features + 1)`` weighted coordinates, then the weight.
         """
@@ -111,7 +111,7 @@ class Candidates:
         bend: float,
         penalty: float,
     ) -> np.ndarray:
-        """``(candidates,)`` change in energy, from the inverse of the graph's system and `capture`'s results."""
+        """``(candidates,)`` change in energy, from the inverse of A and the results of `capture`."""
         graph, sites, (count, slots), growing = self.graph, self.sites, self.sites.shape, len(self.positions)
         size, eye, diagonal = len(graph.nodes), np.eye(slots), np.arange(slots)
         basis = np.concatenate([np.eye(size + 2, size), self.adjacency])
@@ -139,7 +139,8 @@ class Candidates:
         stars = np.tile(np.eye(slots, 2 * slots), (2, 1)) - stars / np.maximum(degrees, 1)[..., None]
         moduli = (degrees > 1) * np.repeat([-bend, bend], slots)
         Q = (stars * moduli[..., None]).swapaxes(1, 2) @ stars
-        Q[:, :slots, :slots] += glue + stretch * (gained[..., None] * eye - change)
+        Q[:, :slots, :slots] += stretch * (gained[..., None] * eye - change)
+        Q[:, :slots, :slots] += _GLUE * (stretch + bend + 1 / size) * glue
 
         g = Q @ z
         energy = np.einsum("ckd,ckd->c", g, z)
@@ -157,7 +158,7 @@ class Candidates:
         return energy
 
     def apply(self, chosen: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The nodes and adjacency after some rewrites that share no site. The nodes that stay keep their order."""
+        """The nodes and adjacency after some rewrites that share no site. Nodes keep their order."""
         graph, growing = self.graph, [c for c in chosen if c < len(self.positions)]
         size, total = len(graph.nodes), len(graph.nodes) + len(growing)
         nodes = np.concatenate([graph.nodes, self.positions[growing]])

@@ -1,7 +1,7 @@
 """Growing a graph by a grammar, on a summary of the data.
 
-Each round scores all rewrites in one batch, combines the best into a few rival graphs of the next size, and fits
-the rivals side by side by EM. A rival may add two nodes and remove one, so a round can undo an early mistake.
+Each round scores all rewrites in one batch, combines the best into a few rival graphs of the next size, and
+fits them side by side by EM. A rival may also remove a node or move an edge, so a round can undo a mistake.
 The summary is small and the work is a chain of small decisions, so it runs on the host.
 """
 
@@ -29,7 +29,7 @@ _POLISH_ROUNDS = 8
 
 @dataclass
 class Stage:
-    """A fitted graph on the way: its energy with the branching penalty, its matrix L, and the cells' owners."""
+    """A fitted graph: its energy with the branching penalty, its matrix L, and the cells' owners."""
 
     nodes: Tensor
     adjacency: np.ndarray
@@ -67,7 +67,7 @@ class Search:
         return anchors(torch.arange(size) < self.n_fixed, self.stretch + self.bend)
 
     def matrices(self, adjacency: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The matrix L of ``(graphs, nodes, nodes)`` primitive elastic graphs, without and with the penalty."""
+        """The matrix L of ``(graphs, nodes, nodes)`` primitive elastic graphs, plain and penalised."""
         degrees, eye = adjacency.sum(-1, keepdims=True), np.eye(adjacency.shape[-1])
         laplacian = degrees * eye - adjacency
         stars = torch.from_numpy(laplacian * ((degrees > 1) / np.maximum(degrees, 1)))
@@ -114,12 +114,9 @@ class Search:
         """All the rewrites that the grammar proposes, and the change in cost that each promises."""
         size, n_features = stage.nodes.shape
         nodes, owner, weights = stage.nodes.numpy(), stage.owner.numpy(), self.weights.numpy()
-        points = self.rows[:, :n_features]
-        if self.rows.shape[1] > n_features + 2:
-            points = (
-                points + (1 - self.rows[:, n_features + 2 :]) * stage.nodes[stage.owner.clamp(max=size - 1)]
-            )
-        points = points.numpy()
+        points, observed = self.rows.numpy()[:, :n_features], self.rows.numpy()[:, n_features + 2 :]
+        if observed.size:
+            points = points + (1 - observed) * nodes[owner.clip(max=size - 1)]
         moments = np.column_stack([points * weights[:, None], weights])
         sums = sum_by_owner(torch.from_numpy(moments), stage.owner, size + 1)[:-1]
         masses = sums[:, -1:].numpy()

@@ -31,7 +31,7 @@ def incident_edges(edges: np.ndarray, n_nodes: int) -> np.ndarray:
 
 
 def branches(edges: np.ndarray, n_nodes: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """The paths between leaves and forks, as nodes in order, and each edge's path. A loop ends where it starts."""
+    """The paths between leaves and forks, as nodes in order, and each edge's path. A loop is closed."""
     degree, incident = degrees(edges, n_nodes), incident_edges(edges, n_nodes)
     paths: list[np.ndarray] = []
     label = np.full(len(edges), -1)
@@ -50,8 +50,8 @@ def branches(edges: np.ndarray, n_nodes: int) -> tuple[list[np.ndarray], np.ndar
 
 @dataclass
 class Places:
-    """Points on a graph: an ``edge``, a ``position`` from its first node (0) to its second (1), and the squared
-    distance to it. Past a leaf the position runs on below 0 or above 1.
+    """Points on a graph: an ``edge``, a ``position`` from its first node (0) to its second (1), and the
+    squared distance to it. Past a leaf the position runs on below 0 or above 1.
     """
 
     edge: Tensor
@@ -74,10 +74,7 @@ class Skeleton:
 
     def between_nodes(self, source: int | None = None) -> Tensor:
         """Lengths of the shortest paths: ``(nodes, nodes)``, or ``(nodes,)`` from one source."""
-        lengths = dijkstra(self.adjacency(), indices=source)
-        if np.isinf(lengths).any():
-            raise ValueError("The graph is in several pieces, so there is no distance along it.")
-        return torch.from_numpy(lengths).to(self.nodes)
+        return torch.from_numpy(dijkstra(self.adjacency(), indices=source)).to(self.nodes)
 
     def locate(self, points: Tensor) -> Places:
         """The nearest places to ``(points, features)``, which may have gaps."""

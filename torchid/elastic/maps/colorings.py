@@ -102,7 +102,7 @@ def _neighbors(emap: ElasticMap, X: ArrayLike, known: Tensor, k: int, places: Te
 def by_values(
     emap: ElasticMap, X: ArrayLike, values: ArrayLike, k: int = 5, at: ArrayLike | None = None
 ) -> Coloring:
-    """Values known at the points (NaN where not): the mean of the ``k`` nearest, and their standard deviation."""
+    """Values at the points (NaN if unknown): the mean of the ``k`` nearest, and their standard deviation."""
     places, output = _places(emap, at)
     known = as_tensor(values, "values").to(places)
     if known.shape != (len(as_tensor(X)),):
@@ -114,7 +114,7 @@ def by_values(
 def by_classes(
     emap: ElasticMap, X: ArrayLike, labels: ArrayLike, k: int = 5, at: ArrayLike | None = None
 ) -> Coloring:
-    """Classes known at the points: the commonest among the ``k`` nearest, and the share of them that differ."""
+    """Classes known at the points: the commonest among the ``k`` nearest, and the share that differ."""
     places, output = _places(emap, at)
     classes, codes = as_labels(labels, len(as_tensor(X)), places.device)
     nearby = codes[_neighbors(emap, X, codes >= 0, k, places)]

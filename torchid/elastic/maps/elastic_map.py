@@ -51,7 +51,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         schedule: In place of ``stiffness``, one ``(lambda, mu)`` for each stage. ``mu`` multiplies a rib's
             ``|y_a + y_b - 2 y_centre|^2``.
         trimming_radius: Points farther than this from every node pull on none. ``"auto"`` picks one.
-        border: Rings of vertices added outside each open side for projection, so that points don't pile up there.
+        border: Rings added outside each open side for projection, so that points don't pile up there.
         init: ``(nodes, features)`` starting positions, in place of the principal axes.
         solver: ``"em"``, or ``"gradient"`` for steps on random batches of ``batch_size`` rows.
         tol, max_iter: A stage ends when a step lowers the energy by less than ``tol`` of it.

@@ -63,6 +63,7 @@ class Lattice:
         derivatives of the map, whatever the number of nodes that sample it.
         """
         dimension = max(1, len(self.faces))
+        cells: float
         if self.closed:
             cells = math.prod(
                 size - (not closed) for size, closed in zip(self.shape, self.closed, strict=True)
@@ -81,7 +82,7 @@ class Lattice:
         return make_springs(self.edges, self.stars, *self.moduli(stiffness))
 
     def start(self, axes: Tensor) -> Tensor:
-        """``(nodes, features)`` about the origin, from 3 or more principal axes scaled by their deviations."""
+        """``(nodes, features)`` about the origin, from 3 or more principal axes times their spreads."""
         place = self.coordinates
         if any(self.closed):
             angles = 2 * np.pi * place / self.shape
@@ -113,7 +114,7 @@ class Lattice:
         return grid.flatten(0, -2)
 
     def wrap(self, coordinates: Tensor) -> Tensor:
-        """``(points, axes)`` coordinates in their standard range: modulo each closed axis, or on the sphere."""
+        """``(points, axes)`` coordinates in standard form: modulo each closed axis, or on the sphere."""
         if self.topology == "sphere":
             return torch.nn.functional.normalize(coordinates, dim=-1)
         columns = list(coordinates.unbind(-1))
@@ -176,7 +177,7 @@ def _grid(topology: str, shape: tuple[int, ...], border: int) -> Lattice:
         ribs = np.column_stack([edges[-1][:, ::-1], following[edges[-1][:, 1]]])
         stars.append(ribs[ribs[:, 2] >= 0])
 
-    # Each cell is cut into one simplex for each order of the axes. Odd hexagonal rows take the other diagonal.
+    # A cell is cut into one simplex for each order of the axes. Odd hexagonal rows take the other diagonal.
     margin = np.where(closed, 0, border)
     sizes = np.array(shape) + 2 * margin + closed
     paths = np.array(
@@ -216,7 +217,7 @@ def custom_lattice(
         edges: ``(edges, 2)`` node indices.
         ribs: ``(ribs, 3)`` node indices, the middle node first. By default every node of degree 2 or more is
             a star of all its neighbours.
-        simplices: ``(triangles, 3)`` or ``(tetrahedra, 4)`` node indices to project on; by default, the edges.
+        simplices: ``(triangles, 3)`` or ``(tetrahedra, 4)`` node indices to project on, if not the edges.
     """
     place = check_points(coordinates, name="coordinates").cpu().double().numpy()
     size, pairs = len(place), check_indices(edges, "edges", len(place), 2)

@@ -1,0 +1,191 @@
+"""What every elastic estimator promises: invariance, weights, streaming, ranks and clear errors."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import ortho_group
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+
+import torchid
+from tests.elastic.truth import host, sheet, with_gaps
+from torchid import (
+    ElasticMap,
+    PrincipalCircle,
+    PrincipalCurve,
+    PrincipalGraph,
+    PrincipalPoints,
+    PrincipalTree,
+)
+from torchid.elastic.graphs import RemoveLeaf
+
+MODELS = [ElasticMap((5, 4)), PrincipalPoints(6), PrincipalTree(9), PrincipalTree(7, trimming_radius="auto")]
+each_model = pytest.mark.parametrize("model", MODELS, ids=repr)
+# More rows than any of these summaries has cells.
+DATA = sheet(1500, noise=0.1)
+
+
+def assert_same(found, expected, atol=1e-7):
+    np.testing.assert_array_equal(host(found.edges_), host(expected.edges_))
+    np.testing.assert_allclose(host(found.nodes_), host(expected.nodes_), atol=atol)
+    assert found.energy_ == pytest.approx(expected.energy_)
+
+
+@each_model
+@settings(max_examples=4)
+@given(seed=st.integers(0, 1000), exponent=st.sampled_from([-20, 0, 3, 20]))
+def test_a_fit_turns_shifts_and_scales_with_shuffled_data(device, model, seed, exponent):
+    rng, scale = np.random.default_rng(seed), 10.0**exponent
+    turn, shift = ortho_group.rvs(4, random_state=rng), 100 * rng.normal(size=4)
+    moved = clone(model).fit(torch.tensor((rng.permutation(DATA) @ turn + shift) * scale, device=device))
+    plain = clone(model).fit(DATA)
+    np.testing.assert_allclose((host(moved.nodes_) / scale - shift) @ turn.T, plain.nodes_, atol=1e-7)
+    assert moved.energy_ / scale**2 == pytest.approx(plain.energy_)
+
+
+@each_model
+@pytest.mark.parametrize("gaps", [0.0, 0.1])
+def test_a_weight_is_a_repeated_row(device, model, gaps):
+    X, weights = with_gaps(DATA, gaps), np.random.default_rng(0).integers(4, size=len(DATA))
+    model = clone(model).set_params(device=device)
+    assert_same(clone(model).fit(X, sample_weight=list(weights)), model.fit(X.repeat(weights, 0)))
+
+
+@each_model
+def test_a_fit_repeats_exactly_and_touches_nothing(device, model):
+    X = torch.tensor(DATA, device=device, dtype=torch.float32, requires_grad=True)
+    before, state = X.detach().clone(), torch.get_rng_state()
+    first = clone(model).fit(X)
+    with torch.autocast(device.type):
+        second = clone(model).fit(X)
+    assert torch.equal(first.nodes_, second.nodes_)
+    assert (first.project(X).dtype, first.project(X).device) == (torch.float32, device)
+    assert torch.equal(X, before)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@each_model
+def test_a_file_larger_than_the_budget_is_streamed(device, model, tmp_path):
+    X = with_gaps(sheet(2000, 20), 0.05)
+    np.save(tmp_path / "X.npy", X)
+    mapped, model = np.load(tmp_path / "X.npy", mmap_mode="r"), clone(model).set_params(device=device)
+    with torchid.memory_budget(X.nbytes // 4):
+        streamed = clone(model).fit(mapped)
+        projected = streamed.project(mapped[:100])
+    assert_same(streamed, model.fit(X))
+    np.testing.assert_allclose(projected, model.project(X[:100]), atol=1e-7)
+
+
+def test_float32_screening_agrees_with_float64_or_steps_aside():
+    X = sheet(40_000, 20, noise=0.05).astype(np.float32)
+    emap = ElasticMap((12, 12), tol=1e-2).fit(X)
+    np.testing.assert_allclose(emap.distance(X), emap.distance(X.astype(float)), atol=1e-4)
+    far = X + np.float32(1e4) * (np.arange(len(X)) % 2)[:, None].astype(np.float32)
+    points = PrincipalPoints(150, tol=1e-1).fit(far)
+    assert points.mse_ == pytest.approx(-points.score(far), rel=1e-4)
+
+
+def fit_shards(rank, group, models, X, weights):
+    rows = [slice(0, 1100), slice(0, 0), slice(1100, None)][rank]
+    fits = [model.fit(X[rows], sample_weight=weights[rows], process_group=group) for model in models]
+    descent = ElasticMap((5, 4), solver="gradient", tol=1e-2).fit(X[rows], process_group=group)
+    bad = X[rows].copy()
+    bad[:1] = np.nan if rank == 2 else 0
+    with pytest.raises(ValueError, match="only NaN in row 0"):
+        PrincipalTree().fit(bad, process_group=group)
+    return fits, descent.energy_
+
+
+def test_ranks_with_uneven_shards_equal_one_process(run_ranks):
+    X, weights = DATA.copy(), np.random.default_rng(0).random(len(DATA))
+    X[1200:, 3] = np.nan  # only one rank sees gaps
+    expected = [clone(model).fit(X, sample_weight=weights) for model in MODELS]
+    for fits, descent in run_ranks(fit_shards, 3, MODELS, X, weights):
+        for found, model in zip(fits, expected, strict=True):
+            assert_same(found, model)
+        assert descent == pytest.approx(ElasticMap((5, 4)).fit(X).energy_, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "model", [ElasticMap(), PrincipalTree(), PrincipalCircle(), PrincipalCurve()], ids=repr
+)
+@pytest.mark.parametrize(
+    "X",
+    [
+        DATA[:50, :1],
+        DATA[:2],
+        np.indices((6, 6)).reshape(2, -1).T,
+        np.c_[DATA[:50], np.ones(50)],
+        np.eye(5).repeat(9, 0),
+    ],
+    ids=["one column", "two rows", "lattice", "constant column", "copies"],
+)
+def test_degenerate_data(device, model, X):
+    model = clone(model).set_params(device=device).fit(X)
+    assert 0 <= -model.score(X) <= model.mse_ + 1e-12 < X.var(0).sum()
+    assert np.isfinite(model.transform(X)).all()
+
+
+def spoiled(row, column, value):
+    X = DATA[:30].copy()
+    X[row, column] = value
+    return X
+
+
+@each_model
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        (spoiled(3, 1, np.inf), "inf at row 3, column 1"),
+        (spoiled(4, slice(None), np.nan), "only NaN in row 4"),
+        (spoiled(slice(None), 2, np.nan), "no observed value in column 2"),
+        (np.full((7, 2), 0.1), "7 sample.* 1 distinct row"),
+        (np.zeros((0, 2)), "empty"),
+        (DATA * 1e200, "overflow"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_data(model, X, message):
+    with pytest.raises(ValueError, match=message):
+        clone(model).fit(X)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (ElasticMap((1, 5)), "at least"),
+        (ElasticMap(topology="cube"), "3 size"),
+        (ElasticMap(topology="klein"), "topology must be"),
+        (ElasticMap(stiffness=0), "stiffness"),
+        (ElasticMap(schedule=[0.1, 0.2]), "pairs"),
+        (ElasticMap(init=DATA[:3]), "100 nodes"),
+        (PrincipalPoints(40), "30 distinct rows"),
+        (PrincipalTree(1), "n_nodes"),
+        (PrincipalCircle(2), "3 nodes of the starting graph"),
+        (PrincipalTree(trimming_radius=-1), "trimming_radius"),
+        (PrincipalTree(bend=np.nan), "bend"),
+        (PrincipalTree(fixed_nodes=[0]), "init_nodes"),
+        (PrincipalTree(init_nodes=DATA[:3], init_edges=[[0, 1], [1, 2], [0, 2]]), "shape of a PrincipalTree"),
+        (PrincipalGraph(init_nodes=DATA[:3], init_edges=[[0, 1]]), "connected"),
+        (PrincipalGraph(init_nodes=DATA[:3], init_edges=[[0, 3]]), "0 to 2"),
+        (PrincipalGraph(grammar=[RemoveLeaf()]), "no way to add"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_settings(model, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit(DATA[:30])
+
+
+@pytest.mark.parametrize("model", [ElasticMap((10**5, 10**5)), PrincipalTree(10**7)], ids=repr)
+def test_what_cannot_fit_is_refused(model):
+    with pytest.raises(MemoryError, match="GB"):
+        model.fit(DATA)
+
+
+def test_an_unfinished_fit_says_so():
+    with pytest.warns(ConvergenceWarning, match="max_iter=1"):
+        emap = ElasticMap(max_iter=1).fit(DATA)
+    assert (emap.converged_, emap.n_iter_) == (False, 1)
