@@ -4,8 +4,9 @@ Everything is float64, which TF32 and autocast leave alone, and comes from diffe
 that an offset of the data costs no precision.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,12 +35,16 @@ def scatter_spectrum(vectors: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Patches:
-    """``(patches,)`` centres with ``(patches, k)`` members each, as rows of the flattened ``source``."""
+    """``(patches,)`` centres with ``(patches, k)`` members each, as rows of the flattened ``source``.
+
+    Offsets are measured in ``unit``, which differs from 1 only where their powers would leave float64.
+    """
 
     source: Tensor
     space: Space
     centres: Tensor
     members: Tensor
+    unit: float = 1.0
 
     @classmethod
     def of(cls, hood: Neighborhood) -> "Patches":
@@ -51,7 +56,11 @@ class Patches:
         starts = n_rows * torch.arange(hood.n_points.numel(), device=members.device)[:, None]
         members = members.reshape(len(starts), -1) + starts
         source = hood.source.detach().flatten(0, -2)
-        return cls(source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]))
+        radius = float(hood.distances[..., -1][hood.valid][0])
+        unit = radius if abs(math.log10(radius)) > 30 else 1.0
+        return cls(
+            source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]), unit
+        )
 
     def map(self, function: Callable[["Patches"], Tensor]) -> Tensor:
         """``function`` of a few patches at a time, joined along the first axis."""
@@ -60,7 +69,7 @@ class Patches:
         require(2 * size, f"The geometry of {k:,} neighbours", device)
         parts = chunks(len(self.centres), size, device)
         return torch.cat(
-            [function(Patches(self.source, self.space, self.centres[p], self.members[p])) for p in parts]
+            [function(replace(self, centres=self.centres[p], members=self.members[p])) for p in parts]
         )
 
     def data(self, rows: Tensor) -> Tensor:
@@ -82,7 +91,7 @@ class Patches:
         if self.space.period is not None:
             sides = self.space.sides(offsets)
             offsets -= (offsets / sides).round() * sides.nan_to_num(posinf=0.0)
-        return offsets
+        return offsets if self.unit == 1 else offsets / self.unit
 
     def gram(self) -> Tensor:
         """``(patches, k, k)`` inner products of the offsets from each centre to its members."""
@@ -91,7 +100,9 @@ class Patches:
             return offsets @ offsets.mT
         data = self.data(torch.cat([self.centres[:, None], self.members], 1)).double()
         # A Hamming distance is the squared Euclidean distance between one-hot codes.
-        squares = data.square() if self.space.metric == "precomputed" else torch.cdist(data, data, 0)
+        squares = (
+            (data / self.unit).square() if self.space.metric == "precomputed" else torch.cdist(data, data, 0)
+        )
         return (squares[:, 1:, :1] + squares[:, :1, 1:] - squares[:, 1:, 1:]) / 2
 
     def spectrum(self) -> Tensor:

@@ -1,25 +1,51 @@
-"""`estimate`, the recommended answer."""
+"""`estimate`, the recommended answer: a number, an interval, the curve over scales, and notes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from torchid.dimension.scales import Gride, Scales
-from torchid.inputs import ArrayLike, Device
-from torchid.sampling import Seed
+import numpy as np
+import torch
 
-ESTIMATE_K = 128
+from torchid.dimension.base import convert
+from torchid.dimension.evidence import Profile
+from torchid.dimension.posterior import Posterior
+from torchid.dimension.scales import Scales, gride_scales
+from torchid.dimension.survey import ESTIMATE_K, Rung, survey
+from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count, check_number
+from torchid.neighbors import Neighborhood, Neighbors, neighborhood
+from torchid.sampling import Seed, make_generator
+
+_QUERIES = 1024
+_PLATEAU = 1.12
+_NOISE = 1.3
+_MIXING = 0.1
+# The calibration saw no smaller cloud.
+_FEWEST_POINTS = 12
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result of `estimate`."""
+    """The result of `estimate`. For a batch the numbers gain its axes, and the rest are lists over its clouds.
+
+    Attributes:
+        dimension: the median of the calibrated distribution. It is a whole number unless the data say otherwise.
+        interval: ``(2,)``. It allows for bias as well as sampling error, and is one number twice if that is sure.
+        scales: the uncorrected Gride estimate against scale.
+        notes: plain sentences on what was found, and on what limits the answer.
+        method: ``"spectrum"`` if the local spectra single out one whole number, else ``"ratios"``.
+        plateau: whether the curve is level, within 12% over three rungs, at the scale that was used.
+        radius: the neighbourhood radius of that scale.
+        n_points: the number of distinct points.
+        n_duplicates: the number of rows that were merged into another.
+    """
 
     dimension: Any
     interval: Any
-    scales: Scales
-    notes: list[str]
-    method: str
-    plateau: bool
+    scales: Any
+    notes: Any
+    method: Any
+    plateau: Any
+    radius: Any
     n_points: Any
     n_duplicates: Any
 
@@ -31,20 +57,161 @@ class Estimate:
 
 
 def estimate(
-    X: ArrayLike,
+    X: ArrayLike | Neighbors,
     *,
     metric: str = "euclidean",
-    period: Any = None,
-    max_queries: int = 1024,
+    period: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    confidence: float = 0.95,
+    max_queries: int | None = _QUERIES,
     device: Device = None,
     random_state: Seed = 0,
 ) -> Estimate:
-    """The intrinsic dimension of ``X``."""
-    fit = Gride(
-        metric=metric, period=period, max_queries=max_queries, device=device, random_state=random_state
-    )
-    fit.fit(X)
-    notes = [f"{int(fit.n_duplicates_)} duplicate rows were merged."] if fit.n_duplicates_ else []
+    """The intrinsic dimension of ``(..., points, features)`` data, or of a `torchid.Neighbors`.
+
+    At every scale, the growth of the neighbour distances brackets the dimension and the spectra of the
+    neighbourhoods decide within the bracket. Scales that noise or ties spoil lose their weight.
+
+    Args:
+        metric, period, mask: as in `torchid.knn`.
+        confidence: the level of the interval.
+        max_queries: how many points, drawn at random, serve as centres; their neighbours come from all the
+            data, so that the time is linear in the number of points. ``None`` takes all.
+        device: where to compute; by default, where the data is.
+        random_state: seeds the draws of the centres and of the thinned copies.
+    """
+    tail = (1 - check_number(confidence, "confidence", 0, 1)) / 2
+    if max_queries is not None:
+        check_count(max_queries, "max_queries", 32)
+    output = Output.like(X)
+    known = X if isinstance(X, Neighbors) else None
+    points = as_tensor(X if known is None else known.points)
+    if points.ndim <= 2 or not points.numel():
+        data = points if known is None else known
+        found = measure(
+            data, random_state, max_queries, metric=metric, period=period, mask=mask, device=device
+        )
+        return convert(_conclude(*found, tail), output)
+
+    if known is not None:
+        metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
+    clouds = points.flatten(0, -3)
+    masks = [None] * len(clouds) if mask is None else as_tensor(mask, "mask").reshape(len(clouds), -1)
+    results = []
+    for index, (cloud, rows) in enumerate(zip(clouds, masks, strict=True)):
+        try:
+            found = measure(
+                cloud, random_state, max_queries, metric=metric, period=period, mask=rows, device=device
+            )
+        except ValueError as error:
+            raise ValueError(f"In cloud {index}: {error}") from None
+        results.append(_conclude(*found, tail))
+
+    def joined(values: list[Any]) -> Any:
+        if isinstance(values[0], torch.Tensor):
+            return output(torch.stack(values).unflatten(0, points.shape[:-2]))
+        return [convert(value, output) for value in values]
+
     return Estimate(
-        fit.dimension_, fit.interval_, fit.scales_, notes, "ratios", True, fit.n_points_, fit.n_duplicates_
+        *(joined([getattr(result, field.name) for result in results]) for field in fields(Estimate))
     )
+
+
+def measure(
+    X: ArrayLike | Neighbors, random_state: Seed, max_queries: int | None = _QUERIES, **search: Any
+) -> tuple[Neighborhood, list[Rung], Profile]:
+    """Everything that `estimate` reads from one cloud."""
+    generator = make_generator(random_state, torch.device("cpu"))
+    hood = neighborhood(X, ESTIMATE_K, min_k=2, max_queries=max_queries, generator=generator, **search)
+    rungs, whole = survey(hood, generator)
+    return hood, rungs, Profile.of(rungs, whole, int(hood.n_points))
+
+
+def _conclude(hood: Neighborhood, rungs: list[Rung], profile: Profile, tail: float) -> Estimate:
+    posterior = Posterior.of(profile)
+    dimension, low, high = posterior.quantile([0.5, tail, 1 - tail])
+    agreeing = posterior.weights * (abs(posterior.values / dimension - 1) < 0.1)
+    at = int(np.bincount(posterior.rungs, agreeing).argmax())
+    first = profile.usable[0]
+    windows = [profile.ratios[start : start + 3] for start in range(max(first, at - 2), at + 2)]
+    plateau = any(len(window) == 3 and window.max() < _PLATEAU * window.min() for window in windows)
+    sure = posterior.weights[posterior.values == dimension].sum() > 0.8
+    noisy = profile.ratios[first] > _NOISE * max(dimension, profile.ratios[at])
+    # Below 32 neighbours, chance dominates the spread of the points' own dimensions.
+    mixing = profile.mixing[max(4, at)] if len(rungs) > 4 and not noisy else 0
+    if mixing > _MIXING:
+        ends = profile.ratios[at] * np.exp(mixing / 2 + 1.3 * mixing**0.5 * np.array([-1, 1]))
+        low, high, sure = min(low, ends[0]), max(high, min(ends[1], profile.span)), False
+    if profile.n_points < _FEWEST_POINTS:
+        low, high = min(low, 1), profile.span if profile.span < profile.n_points - 1 else hood.source.shape[1]
+        sure = False
+    radius = float(rungs[at].distances[:, -1].mean())
+    return Estimate(
+        hood.distances.new_tensor(dimension),
+        hood.distances.new_tensor([low, high]),
+        _curve(rungs[first:], profile.n_points, 1 - 2 * tail),
+        _notes(
+            profile, int(hood.n_duplicates), dimension, at, radius if noisy else None, plateau, sure, mixing
+        ),
+        "spectrum" if sure else "ratios",
+        plateau,
+        hood.distances.new_tensor(radius),
+        hood.n_points,
+        hood.n_duplicates,
+    )
+
+
+def _curve(rungs: list[Rung], n_points: int, confidence: float) -> Scales:
+    parts = []
+    for thinning in sorted({rung.thinning for rung in rungs}):
+        level = [rung for rung in rungs if rung.thinning == thinning]
+        distances = level[-1].distances
+        ranks = torch.tensor([rung.distances.shape[1] for rung in level], device=distances.device)
+        size = distances.new_tensor(n_points / thinning)
+        part = gride_scales(distances, ranks // 2, ranks, distances[:, 0] > 0, size, confidence)
+        parts.append(((ranks * thinning).round().long(), part.radii, part.dimensions, part.intervals))
+    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+    return Scales(*(column[columns[2].isfinite()] for column in columns))
+
+
+def _notes(
+    profile: Profile,
+    n_duplicates: int,
+    dimension: float,
+    at: int,
+    past_noise: float | None,
+    plateau: bool,
+    sure: bool,
+    mixing: float,
+) -> list[str]:
+    notes, curve = [], profile.ratios[profile.usable]
+    if n_duplicates:
+        notes.append(
+            f"Duplicates: {n_duplicates:,} of {profile.n_points + n_duplicates:,} rows were merged into others."
+        )
+    if profile.usable[0]:
+        notes.append(
+            f"Ties: {profile.ties[0]:.0%} of the points have two equally near neighbours, as on a grid or in "
+            "integer data, so the smallest scales were passed over."
+        )
+    if past_noise is not None:
+        notes.append(
+            f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the answer is "
+            f"read at a radius of {past_noise:.3g}."
+        )
+    if not plateau and not sure:
+        notes.append(
+            f"No plateau: the distance ratios move between {curve.min():.1f} and {curve.max():.1f} with the "
+            "scale, so the dimension depends on the scale at which you look."
+        )
+    if profile.n_points < max(30, 2 ** min(dimension, 64)):
+        basis = "the spectrum" if sure else "a correction calibrated on simulated manifolds"
+        notes.append(
+            f"Few points: {profile.n_points:,} are too few to fill {dimension:.3g} dimensions. The distance "
+            f"ratios alone give {profile.ratios[at]:.1f}; the answer rests on {basis}."
+        )
+    if mixing > _MIXING:
+        notes.append(
+            "Regions differ in dimension: no one number fits them all, and the interval spans them. Hidalgo separates them."
+        )
+    return notes

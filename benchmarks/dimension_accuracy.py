@@ -1,0 +1,173 @@
+"""The accuracy tables of docs/dimension.md.
+
+python -m benchmarks.dimension_accuracy estimate|estimators|coverage
+"""
+
+import sys
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+import torchid
+from torchid import datasets, dimension
+
+N = 2500
+FIRST_SEED = 1000
+
+
+def network(rng, d, activation, noise):
+    """Gaussian or uniform latent variables through one or two random layers."""
+    x = rng.normal(size=(N, d)) if rng.random() < 0.5 else rng.uniform(-1.7, 1.7, (N, d))
+    width = max(rng.choice([64, 128, 256]), 2 * d)
+    for _ in range(rng.integers(1, 3)):
+        weights = rng.normal(size=(x.shape[1], width)) * rng.uniform(1, 1.5) / np.sqrt(x.shape[1])
+        x = activation(x @ weights + 0.3 * rng.normal(size=width))
+    x = x @ rng.normal(size=(width, max(rng.choice([50, 100, 128]), 2 * d)))
+    return x + noise * x.std(0).mean() * rng.normal(size=x.shape)
+
+
+def frames(rng, n, p):
+    q, r = np.linalg.qr(rng.normal(size=(N, n, p)))
+    return q * np.sign(np.diagonal(r, axis1=1, axis2=2))[:, None]
+
+
+def projectors(rng, n, p):
+    q = frames(rng, n, p)
+    return q @ q.transpose(0, 2, 1)
+
+
+def circles(angles):
+    return np.concatenate([np.cos(angles), np.sin(angles)], 1)
+
+
+def klein_bottle(rng):
+    u, v = rng.uniform(0, 2 * np.pi, (2, N, 1))
+    return np.hstack([(2 + np.cos(v)) * circles(u), np.sin(v) * circles(u / 2)])
+
+
+def arm(rng, joints):
+    return np.exp(1j * rng.uniform(-1.5, 1.5, (N, joints)).cumsum(1)).cumsum(1).view(float)
+
+
+def blob_images(rng, n_blobs, varied_width):
+    """24 x 24 images of Gaussian spots, each in its own band of the image."""
+    y, x = np.indices((24, 24)).reshape(2, -1) / 23
+    images = 0
+    for band in range(n_blobs):
+        u, v, w = rng.uniform(0.2, 0.8, (3, N, 1))
+        images += np.exp(
+            -((x - u) ** 2 + (y - (band + v) / n_blobs) ** 2) / (0.02 * (0.5 + w) ** varied_width)
+        )
+    return images
+
+
+def henon(rng):
+    x, y = rng.uniform(-0.1, 0.1, (2, N))
+    for _ in range(100):
+        x, y = 1 - 1.4 * x**2 + y, 0.3 * x
+    return np.stack([x, y], 1)
+
+
+# Manifolds of other kinds than those behind the calibration, and the dimension of each.
+GEOMETRY = {
+    "rotations of 3-space": (3, lambda rng: frames(rng, 3, 3)),
+    "rotations of 4-space": (6, lambda rng: frames(rng, 4, 4)),
+    "rotations of 5-space": (10, lambda rng: frames(rng, 5, 5)),
+    "2-frames in 8-space": (13, lambda rng: frames(rng, 8, 2)),
+    "lines in 5-space": (4, lambda rng: projectors(rng, 5, 1)),
+    "planes in 6-space": (8, lambda rng: projectors(rng, 6, 2)),
+    "Klein bottle": (2, klein_bottle),
+    "3-torus": (3, lambda rng: circles(rng.uniform(0, 2 * np.pi, (N, 3)))),
+    "8-torus": (8, lambda rng: circles(rng.uniform(0, 2 * np.pi, (N, 8)))),
+    "simplex": (14, lambda rng: rng.dirichlet(np.ones(15), N)),
+    "4 x 5 matrices of rank 1": (8, lambda rng: rng.normal(size=(N, 4, 1)) @ rng.normal(size=(N, 1, 5))),
+    "6 x 6 matrices of rank 2": (20, lambda rng: rng.normal(size=(N, 6, 2)) @ rng.normal(size=(N, 2, 6))),
+    "arm of 5 joints": (5, lambda rng: arm(rng, 5)),
+    "arm of 12 joints": (12, lambda rng: arm(rng, 12)),
+    "images of a spot": (2, lambda rng: blob_images(rng, 1, 0)),
+    "images of two spots": (6, lambda rng: blob_images(rng, 2, 1)),
+    "Henon attractor": (1.26, henon),
+}
+
+
+def problems(n_seeds):
+    """Each problem's group, name, dimension and data."""
+    for seed in range(FIRST_SEED, FIRST_SEED + n_seeds):
+        rng = np.random.default_rng(seed)
+        for name, manifold in datasets.BENCHMARKS.items():
+            X = datasets.benchmark(name, N, random_state=seed, dtype=torch.float64).numpy()
+            yield "standard 15" if manifold.standard else "other 9", name, manifold.dimension, X
+        for noise in (0, 0.01, 0.1):
+            for d in (2, 3, 5, 8, 12, 16, 24, 32, 40):
+                for activation in (np.tanh, np.sin):
+                    yield f"networks, {noise:.0%} noise", f"d = {d}", d, network(rng, d, activation, noise)
+        for name, (d, sample) in GEOMETRY.items():
+            yield "geometry", name, d, sample(rng).reshape(N, -1)
+
+
+def estimate_table(n_seeds=10):
+    groups, answers = defaultdict(list), defaultdict(list)
+    for group, name, d, X in problems(n_seeds):
+        result = torchid.estimate(X)
+        low, high = result.interval
+        groups[group].append((abs(result.dimension / d - 1), result.dimension == d, low <= d <= high))
+        answers[group, name, d].append(round(float(result.dimension), 2))
+    print("| Sets | Runs | Mean relative error | Exact | Interval holds the truth |\n|---|--:|--:|--:|--:|")
+    for group, rows in groups.items():
+        error, exact, covered = np.mean(rows, 0)
+        print(f"| {group} | {len(rows)} | {error:.1%} | {exact:.0%} | {covered:.0%} |")
+    for (group, name, d), found in answers.items():
+        if set(found) != {d}:
+            print(f"{group}, {name} ({d}): {min(found):g} to {max(found):g}, median {np.median(found):g}")
+
+
+def estimators_table():
+    names = "TwoNN MLE MiND_ML Binomial MOM MADA TLE CorrInt KNNGraph PH ESS DANCo FisherS LocalPCA PCA ParticipationRatio"
+    fits = {"estimate": lambda X: torchid.estimate(X).dimension}
+    fits |= {
+        name: lambda X, name=name: getattr(dimension, name)().fit(X).dimension_ for name in names.split()
+    }
+    sets = [problem for problem in problems(1) if "10%" not in problem[0]]
+    groups = list(dict.fromkeys(group for group, *_ in sets))
+    print(f"| Estimator | {' | '.join(groups)} | Refused | Median time |\n|---|{'--:|' * (len(groups) + 2)}")
+    for name, fit in fits.items():
+        errors, times = defaultdict(list), []
+        for group, _, d, X in sets:
+            start = time.process_time()
+            try:
+                errors[group].append(abs(fit(X) / d - 1))
+            except ValueError:
+                continue
+            times.append(time.process_time() - start)
+        cells = " | ".join(f"{np.mean(errors[group]):.1%}" for group in groups)
+        print(f"| `{name}` | {cells} | {len(sets) - len(times)} | {1e3 * np.median(times):.0f} ms |")
+
+
+def coverage_table(n_runs=2000, n_points=300, dimensions=(1, 2, 3, 5)):
+    estimators = [
+        *(dimension.TwoNN(method, period=1) for method in ("fit", "mle", "bayes")),
+        *(dimension.MLE(k, period=1) for k in (5, 20)),
+        *(dimension.Gride(n1, max_rank=2, period=1) for n1 in (1, 4, 16)),
+    ]
+    rows, rng = defaultdict(list), np.random.default_rng(FIRST_SEED)
+    for d in dimensions:
+        covered = defaultdict(list)
+        for _ in range(n_runs // 100):
+            neighbors = torchid.knn(rng.random((100, n_points, d)), 32, period=1)
+            for estimator in estimators:
+                low, high = estimator.fit(neighbors).interval_.T
+                covered[f"`{estimator}`".replace("period=1", "").replace(", )", ")")] += list(
+                    (low <= d) & (d <= high)
+                )
+            covered["Pareto test passes at 5%"] += list(estimators[0].goodness_of_fit().pvalue > 0.05)
+        for name, values in covered.items():
+            rows[name].append(f"{np.mean(values):.1%}")
+    print(f"| | {' | '.join(f'd = {d}' for d in dimensions)} |\n|---|{'--:|' * len(dimensions)}")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    {"estimate": estimate_table, "estimators": estimators_table, "coverage": coverage_table}[sys.argv[1]]()

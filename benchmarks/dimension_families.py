@@ -1,0 +1,179 @@
+"""Random problems of known dimension, on which `torchid.estimate` is calibrated.
+
+Each draws a latent law, a way to bend it, a size and a noise level. None is a benchmark manifold, and the
+networks use neither tanh nor sine, on which the result is evaluated.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import erf, j1
+
+ACTIVATIONS = [
+    lambda x: np.logaddexp(0, 2 * x),
+    lambda x: x * (1 + erf(x / math.sqrt(2))),
+    lambda x: x / (1 + np.abs(x)),
+    lambda x: x / np.sqrt(1 + x**2),
+    lambda x: np.arcsinh(x),
+    lambda x: np.maximum(x, 0.1 * x),
+    lambda x: x + 0.3 * x**2,
+    lambda x: j1(1.2 * x),
+    lambda x: x * np.exp(-(x**2) / 4),
+]
+
+
+def log_uniform(rng, low, high, size=None):
+    return np.exp(rng.uniform(math.log(low), math.log(high), size))
+
+
+def standardized(x):
+    x = x - x.mean(0)
+    return x / np.sqrt(x.var(0).mean())
+
+
+def frame(rng, n_in, n_out):
+    """A random linear map into at least as many features: rigid, or Gaussian."""
+    matrix = rng.normal(size=(n_out, n_in))
+    return np.linalg.qr(matrix)[0].T if n_out >= n_in and rng.random() < 0.5 else matrix.T
+
+
+def latent(rng, n, d):
+    kind = rng.choice(6, p=[0.32, 0.32, 0.08, 0.08, 0.12, 0.08])
+    z = rng.normal(size=(n, d))
+    if kind == 1:
+        z = rng.random((n, d))
+    elif kind == 2:
+        z *= rng.random((n, 1)) ** (1 / d) / np.linalg.norm(z, axis=1, keepdims=True)
+    elif kind == 3:
+        z /= np.sqrt(rng.chisquare(rng.uniform(4, 12), (n, rng.choice([1, d]))))
+    elif kind == 4:
+        z = rng.gamma(log_uniform(rng, 0.3, 3), size=(n, d))
+    elif kind == 5:
+        centres = rng.normal(size=(rng.integers(2, 12), d)) * log_uniform(rng, 0.5, 5)
+        z += centres[rng.integers(len(centres), size=n)]
+    stretch = rng.random()
+    if stretch < 0.3:
+        z = z * log_uniform(rng, 1, log_uniform(rng, 1.5, 12), d)
+    elif stretch < 0.45:
+        z = standardized(z) + rng.normal(size=(n, 1)) * log_uniform(rng, 0.3, 2) if d > 2 else z
+    return standardized(z)
+
+
+def flat(rng, n, d):
+    return latent(rng, n, d)
+
+
+def network(rng, n, d):
+    x, activation = latent(rng, n, d), ACTIVATIONS[rng.integers(len(ACTIVATIONS))]
+    width, gain = int(max(2 * d + 2, log_uniform(rng, 16, 256))), log_uniform(rng, 0.6, 2.2)
+    for _ in range(rng.choice([1, 2, 3], p=[0.45, 0.4, 0.15])):
+        weights = rng.normal(size=(x.shape[1], width)) * gain / math.sqrt(x.shape[1])
+        x = standardized(activation(x @ weights + rng.normal(size=width) * rng.uniform(0, 0.8)))
+    return x @ rng.normal(size=(width, int(log_uniform(rng, 1.3 * d + 2, max(3 * d, 128)))))
+
+
+def bumps(rng, n, d):
+    """The responses of sensors that each see a small part of the latent space."""
+    z = latent(rng, n, d)
+    sensors = rng.normal(size=(int(log_uniform(rng, 12 * d, 300)), d)) * 1.3
+    squares = (z**2).sum(1, keepdims=True) - 2 * z @ sensors.T + (sensors**2).sum(1)
+    return (1 + squares / (d * log_uniform(rng, 0.3, 4))) ** -2
+
+
+def sparse(rng, n, d):
+    """Each feature is a wavy function of one or two of the latent variables."""
+    z = latent(rng, n, d)
+    first = np.tile(np.arange(d), rng.integers(2, 5))
+    second = (first + rng.integers(1, max(2, d))) % d
+    speed = log_uniform(rng, 0.5, 2.2) * rng.uniform(0.7, 1.3, len(first))
+    phase = rng.uniform(0, math.pi, d)[first] + np.arange(len(first)) // d * rng.uniform(1, 2)
+    waves = np.cos(speed * z[:, first] + phase)
+    return waves * np.logaddexp(0, 1 + rng.choice([0, 1]) * rng.random() * 2 * z[:, second])
+
+
+def closed(rng, n, d):
+    """The surface of a ball in a p-norm."""
+    p = rng.choice([2, log_uniform(rng, 1.3, 6)])
+    z = rng.gamma(1 / p, size=(n, d + 1)) ** (1 / p) * rng.choice([-1, 1], (n, d + 1))
+    return z / np.linalg.norm(z, p, axis=1, keepdims=True) * rng.uniform(rng.choice([0.5, 1]), 1, d + 1)
+
+
+def graph(rng, n, d):
+    """Latent variables, and a few quadratic functions of them."""
+    z, extra = latent(rng, n, d), int(log_uniform(rng, 1, 2 * d + 1))
+    bends = [(z @ rng.normal(size=(d, 2))).prod(1) / d for _ in range(extra)]
+    return np.column_stack([z, np.stack(bends, 1) * log_uniform(rng, 0.1, 1.2)])
+
+
+def product(rng, n, d):
+    first = int(rng.integers(1, d))
+    parts = [(flat, network, closed, graph)[rng.integers(4)](rng, n, size) for size in (first, d - first)]
+    return np.hstack(
+        [
+            standardized(x) * math.sqrt(size / x.shape[1])
+            for x, size in zip(parts, (first, d - first), strict=True)
+        ]
+    )
+
+
+def coiled(rng, n, d):
+    """One variable winds round, until the turns come within a few neighbour distances of each other."""
+    z = rng.random((n, d))
+    turns = log_uniform(rng, 0.7, max(1, 0.45 * n ** (1 / (d + 1))))
+    angle, ramp = 2 * math.pi * turns * z[:, 0], z[:, 0] * log_uniform(rng, 0.5, 3)
+    if rng.random() < 0.5:
+        return np.column_stack([(0.3 + ramp) * np.cos(angle), (0.3 + ramp) * np.sin(angle), 2 * z[:, 1:]])
+    radius = 1 if d == 1 else rng.random() + z[:, 1]
+    return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), ramp, z[:, 2:]])
+
+
+def lattice(rng, n, d):
+    """Integer points: a whole grid, or a random part of one."""
+    side = max(2, round(n ** (1 / d)))
+    if side > 2 and side**d < 2 * n and rng.random() < 0.5:
+        return np.indices([side] * d).reshape(d, -1).T
+    return rng.integers(max(2, int(side * log_uniform(rng, 1, 4))), size=(n, d))
+
+
+def fractal(rng, n, d):
+    """A random choice of the cells of a grid, repeated within each. Its dimension is no whole number."""
+    n_features, base = d + 1, int(rng.integers(2, 4))
+    n_cells = int(rng.integers(base**d + 1, base**n_features)) if base**d > 2 else 3
+    cells = np.stack(np.unravel_index(rng.permutation(base**n_features)[:n_cells], [base] * n_features), 1)
+    x = sum(cells[rng.integers(n_cells, size=n)] * float(base) ** -depth for depth in range(20))
+    return x, math.log(n_cells, base)
+
+
+FAMILIES = {
+    flat: 0.2,
+    network: 0.34,
+    bumps: 0.04,
+    sparse: 0.11,
+    closed: 0.06,
+    graph: 0.06,
+    product: 0.06,
+    coiled: 0.07,
+    lattice: 0.03,
+    fractal: 0.03,
+}
+
+
+def problem(seed):
+    """A family's name, ``(points, features)`` data, and their dimension."""
+    rng = np.random.default_rng([seed, 7])
+    family = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
+    n = int(log_uniform(rng, *[(12, 300), (300, 6000), (6000, 30000)][rng.choice(3, p=[0.15, 0.8, 0.05])]))
+    highest = {flat: 300, network: 64, bumps: 12, coiled: 4, lattice: 16, fractal: 4}.get(family, 40)
+    d = int(log_uniform(rng, 2 if family is product else 1.5, max(3, min(highest, n / 3))))
+    x, dimension = fractal(rng, n, d) if family is fractal else (family(rng, n, d), d)
+    x = standardized(x)
+    if rng.random() < 0.45:
+        x = standardized(
+            x @ frame(rng, x.shape[1], x.shape[1] + int(log_uniform(rng, 1, 60)) + x.shape[1] // 2)
+        )
+    damage = 1 if family in (lattice, fractal) else rng.random()
+    if damage < 0.42:
+        x = x + rng.normal(size=x.shape) * log_uniform(rng, 0.002, 0.02 if family is coiled else 0.13)
+    elif damage < 0.46:
+        x = np.round(x / log_uniform(rng, 0.02, 0.1 if family is coiled else 0.4))
+    return family.__name__, x.astype(np.float32), dimension
