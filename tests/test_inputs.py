@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchid
-from torchid.inputs import Output, as_labels, as_points, as_weights, check_count, check_number
+from torchid.inputs import Output, as_labels, as_points, check_count, check_number
 from torchid.memory import chunks
 
 X = np.arange(12).reshape(4, 3)
@@ -62,9 +62,6 @@ def test_labels_may_be_text_with_gaps():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: as_weights([1, 2], as_points(X)), r"shape \(4,\)"),
-        (lambda: as_weights([1, -1, 1, 1], as_points(X)), "not negative"),
-        (lambda: as_weights([0, 0, 0, 0], as_points(X)), "zero everywhere"),
         (lambda: check_count(2.0, "k"), "k must be an integer"),
         (lambda: check_count(True, "k"), "k must be an integer"),
         (lambda: check_number(np.nan, "bend"), r"bend must lie in \(0, inf\)"),

@@ -167,20 +167,6 @@ def resolve_device(device: Device, points: Tensor) -> torch.device:
     return device
 
 
-def as_weights(sample_weight: ArrayLike | None, points: Tensor) -> Tensor | None:
-    """Validated ``(points,)`` weights with the device and dtype of ``points``."""
-    if sample_weight is None:
-        return None
-    weights = as_tensor(sample_weight, "sample_weight").detach().to(points)
-    if weights.shape != points.shape[:1]:
-        raise ValueError(f"sample_weight must have shape ({len(points)},); got {tuple(weights.shape)}.")
-    if not bool((weights.isfinite() & (weights >= 0)).all()):
-        raise ValueError("sample_weight must be finite and not negative.")
-    if not bool(weights.any()):
-        raise ValueError("sample_weight is zero everywhere: at least one weight must be above zero.")
-    return weights
-
-
 def as_labels(labels: ArrayLike, n_points: int, device: torch.device) -> tuple[list[Any], Tensor]:
     """The sorted distinct classes, and each point's ``(points,)`` index into them (-1 where it has none)."""
     import pandas as pd
