@@ -146,7 +146,7 @@ def _parts(points: Tensor) -> list[slice]:
 
 def _column_means(data: Tensor) -> Tensor:
     sums = torch.stack([data[part].double().nansum(0) for part in _parts(data)]).sum(0)
-    return sums / sum(data[part].isfinite().sum(0) for part in _parts(data)).clamp_min(1)
+    return sums / torch.stack([data[part].isfinite().sum(0) for part in _parts(data)]).sum(0).clamp_min(1)
 
 
 def _filled(data: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ def saddle(n=300, seed=0):
         lambda: torchid.ElasticMap((4, 5), topology="cylinder"),
         lambda: torchid.ElasticMap(20, topology="sphere"),
         lambda: torchid.PrincipalTree(n_nodes=10),
+        lambda: torchid.PrincipalCircle(n_nodes=8),
+        lambda: torchid.PrincipalPoints(5),
     ],
 )
 def test_a_layer_from_an_estimator_computes_as_it_does(make, device):
@@ -31,7 +33,7 @@ def test_a_layer_from_an_estimator_computes_as_it_does(make, device):
     assert layer.energy().item() == pytest.approx(fitted.energy_ - fitted.mse_)
     if isinstance(fitted, torchid.ElasticMap):
         torch.testing.assert_close(layer(new.view(10, 30, 4)), fitted.transform(new).view(10, 30, -1))
-    else:
+    elif len(fitted.edges_):
         torch.testing.assert_close(layer(fitted.nodes_), fitted.metro_layout())
     assert layer.nodes.data_ptr() != fitted.nodes_.data_ptr()
 

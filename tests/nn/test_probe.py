@@ -199,14 +199,10 @@ def test_left_padding_that_reaches_the_model_is_pooled_away(clouds):
     torch.testing.assert_close(clouds[2].sort(0).values, tokens.sort(0).values, rtol=1e-4, atol=1e-4)
 
 
-def test_a_mask_in_a_tuple_is_not_taken_for_labels(clouds):
+def test_a_mask_in_a_tuple_is_not_taken_for_labels_or_a_batch(clouds):
     model, rows = Reader(), texts()
-    torchid.probe(
-        model,
-        [(b["input_ids"], b["attention_mask"]) for b in padded(rows, 50, "left")],
-        "output",
-        pooling="last",
-    )
+    ids = next(padded(rows, len(rows), "left"))["input_ids"]
+    torchid.probe(model, (ids, (ids > 0).long()), "output", pooling="last")
     torch.testing.assert_close(clouds[0], torch.stack([h[-1] for h in alone(model, rows)]))
 
 
@@ -364,6 +360,7 @@ def test_a_layer_without_an_estimate_is_reported_and_spares_the_rest():
     ("call", "message"),
     [
         (lambda model, X: torchid.probe(model, []), "no batches"),
+        (lambda model, X: torchid.probe(model, list(X)), "single input"),
         (lambda model, X: torchid.probe(model, X / 0), "NaN|inf"),
         (lambda model, X: torchid.probe(model, X, pooling="max"), "pooling must be one of"),
         (lambda model, X: torchid.probe(model, X, pooling="sequence"), "no tokens"),
@@ -379,6 +376,25 @@ def test_a_layer_without_an_estimate_is_reported_and_spares_the_rest():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(nn.Linear(8, 4), flat(100, 3))
+
+
+def test_a_profile_can_be_saved(tmp_path):
+    profile = torchid.probe(
+        nn.Linear(8, 4), (flat(200, 3), torch.arange(200) % 2), whiten=True, by_class=True
+    )
+    torchid.save(profile, tmp_path / "profile")
+    assert torchid.load(tmp_path / "profile").to_frame().equals(profile.to_frame())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_encoder_on_its_nested_path(clouds):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    X, lengths = torch.randn(60, 7, 8), torch.randint(2, 8, (60,))
+    torchid.probe(
+        model, {"src": X, "src_key_padding_mask": torch.arange(7) >= lengths[:, None]}, pooling="mean"
+    )
+    expected = [model.eval()(x[None, :n]).mean(1).detach() for x, n in zip(X, lengths, strict=True)]
+    torch.testing.assert_close(clouds[1], torch.cat(expected))
 
 
 def test_the_plot_shows_each_pooling():

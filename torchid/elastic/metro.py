@@ -30,9 +30,9 @@ def metro_layout(nodes: Tensor, edges: Tensor) -> Tensor:
     """``(M, 2)`` positions of the ``(M, D)`` nodes of a graph with ``(E, 2)`` edges.
 
     A tree keeps every edge length and has no crossings. Its edges leave a node at equal angles, in the cyclic
-    order that they have on the nodes' principal plane; angles give way only where lines would come
-    close. A component with a loop gets the drawing that best keeps distances along the graph, with edges close
-    to their true lengths. Components are set side by side.
+    order that they have on the nodes' principal plane; angles give way only where lines would come close.
+    A component with a loop gets the drawing that best keeps distances along the graph, with edges close to
+    their true lengths. Components are set side by side.
     """
     require(32 * len(nodes) ** 2, f"A metro map of {len(nodes):,} nodes", torch.device("cpu"))
     apart = squareform(pdist(nodes.detach().cpu().double().numpy()))
@@ -120,7 +120,8 @@ class _Tree:
         order, parent, leaves = _hang(graph, order[2 * leaves[order] > leaves[0]][-1])
         root, self.below, self.parent = order[0], order[1:], parent
         length, degree = graph[np.arange(len(parent)), parent], np.diff(graph.indptr)
-        branch, start, corners, degrees = np.zeros(len(parent), int), [], [], []
+        start: list[float] = []
+        branch, corners, degrees = np.zeros(len(parent), int), [], []
         reach = np.zeros(graph.shape)
         for node in order:
             children = self.below[parent[self.below] == node]

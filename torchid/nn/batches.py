@@ -35,11 +35,11 @@ def as_batches(data: Any, batch_size: int) -> Iterable[Any]:
         return [dict(zip(data, parts, strict=True)) for parts in zip(*columns, strict=True)]
     if hasattr(data, "shape"):
         return _cut(data, batch_size)
-    # Parts of one shape are batches, as from Tensor.split; parts of several are inputs and labels.
-    if (
-        isinstance(data, tuple)
-        and all(hasattr(part, "shape") for part in data)
-        and len({part.ndim for part in data}) > 1
+    if not isinstance(data, tuple) or not all(hasattr(part, "shape") for part in data):
+        return data
+    # Parts that are alike are batches, as from Tensor.split; others are inputs with their labels or mask.
+    if len({part.ndim for part in data}) > 1 or (
+        len(data) == 2 and _is_mask(data[1], data[0]) and not _is_mask(data[0], data[1])
     ):
         if len({len(part) for part in data}) > 1:
             raise ValueError(f"The inputs and labels differ in length: {[len(part) for part in data]}.")

@@ -18,7 +18,8 @@ from torchid.neighbors.space import take_rows
 _SAME_POINT = 1e-4
 
 
-@torch.library.custom_op("torchid::distinct_distances", mutates_args=())
+# The search reads its certificates on the host, which a CUDA graph can't hold.
+@torch.library.custom_op("torchid::distinct_distances", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def distinct_distances(
     points: Tensor, k: int, mask: Tensor | None = None, queries: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,7 +39,7 @@ class ElasticLayer(nn.Module):
         topology: str | Lattice = "rectangle",
         stiffness: float = 1.0,
         trimming_radius: float | None = None,
-        border: int = 3,
+        border: int = 2,
         output: str = "coordinates",
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -72,19 +72,18 @@ class ElasticLayer(nn.Module):
     ) -> Self:
         """A copy of a fitted map or graph, with its springs and trimming radius, on the device of its nodes.
 
-        A graph's coordinates are those of its metro map.
+        A graph's coordinates are those of its metro map, and those of `PrincipalPoints` the nodes' numbers.
         """
         check_is_fitted(fitted, "nodes_")
         nodes = as_tensor(fitted.nodes_)
         if hasattr(fitted, "lattice_"):
             lattice, (stretch, rib) = fitted.lattice_, fitted.schedule_[-1]
             bend = 4 * rib
+        elif hasattr(fitted, "metro_layout"):
+            lattice = custom_lattice(fitted.metro_layout(), fitted.edges_)
+            stretch, bend = fitted.stretch, fitted.bend
         else:
-            lattice, stretch, bend = (
-                custom_lattice(fitted.metro_layout(), fitted.edges_),
-                fitted.stretch,
-                fitted.bend,
-            )
+            lattice, stretch, bend = custom_lattice(torch.arange(len(nodes))[:, None], fitted.edges_), 0, 0
         layer = cls(
             nodes.shape[1],
             topology=lattice,
@@ -133,7 +132,7 @@ class ElasticLayer(nn.Module):
         points, nodes = self._widened(Z)
         vertices = self.lattice.vertices(nodes)
         faces = [getattr(self, f"faces{order}") for order in range(len(self.lattice.faces))]
-        return vertices, *project(points, vertices, faces)
+        return vertices, *project(points, vertices, [face for face in faces if len(face)])
 
     def _like(self, Z: Tensor, rows: Tensor) -> Tensor:
         return rows.view(*Z.shape[:-1], -1).to(torch.promote_types(Z.dtype, self.nodes.dtype))

@@ -64,6 +64,8 @@ def pool(
     if callable(pooling):
         values = pooling(*(values, mask)[: max(1, len(required_arguments(pooling)))])
         pooling, mask, skip, dtype = "flatten", None, 0, float_type(values.dtype)
+    elif values.ndim == 1:
+        raise ValueError("its output has one axis, not (inputs, features). Is each batch a single input?")
     if values.ndim <= 2 or (pooling == "flatten" and mask is None and (channels_first or not skip)):
         if pooling == "sequence":
             raise ValueError(f"its output of shape {tuple(values.shape)} has no tokens.")

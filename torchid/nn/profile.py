@@ -12,7 +12,6 @@ from torch import Tensor
 from torchid.dimension import Estimate, Scales, estimate
 from torchid.nn.reservoir import Sample
 
-_DOMINANT_SHARE = 2 / 3
 _POINTS_PER_AXIS = 10
 
 
@@ -110,10 +109,11 @@ def whiten(points: Tensor, precision: float) -> Tensor:
     Components no larger than rounding at the relative ``precision`` are dropped. So are those past one for
     every ten points: whitened in full, few points are all equally far apart.
     """
-    centred = points.double() - points.double().mean(0)
+    centred = points.to(torch.float64, copy=True)
+    rounding = (precision * centred.norm(dim=0).max()) ** 2
+    centred -= centred.mean(0)
     wide = centred.shape[1] > len(centred)
     variances, vectors = torch.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
-    rounding = precision**2 * points.double().square().sum(0).max()
     n_axes = int((variances > torch.maximum(rounding, 1e-13 * variances[-1])).sum())
     kept = slice(-max(1, min(n_axes, len(points) // _POINTS_PER_AXIS)), None)
     return (vectors[:, kept] if wide else centred @ vectors[:, kept] / variances[kept].sqrt()).to(
@@ -152,10 +152,11 @@ def measure(
         list(found.notes),
         sample.inputs.cpu().numpy(),
     )
-    if points.shape[1] > 1 and (share := _leading_share(points)) > _DOMINANT_SHARE:
+    # In a plane, one direction always holds half.
+    if points.shape[1] > 1 and (share := _leading_share(points)) > np.clip(1.5 / result.dimension, 0.5, 0.8):
         result.notes.append(
-            f"One direction dominates, with {share:.0%} of the variance, and may hide others: compare the "
-            "whitened estimate, or leave out leading tokens."
+            f"One direction dominates, with {share:.0%} of the variance: compare the whitened estimate "
+            "or, for texts, without the first token."
         )
     if precision is not None:
         result.whitened = estimate(whiten(points, precision), random_state=seed)

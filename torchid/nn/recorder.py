@@ -125,11 +125,11 @@ class Recorder:
 
 def _input_keys(call: Call) -> Tensor | None:
     """A hash of each input, padding aside; None unless the arguments are tensors with one row per input."""
-    values = [*call.args, *call.kwargs.values()]
-    values = [
-        value for value in values if not isinstance(value, int | float | None) and getattr(value, "ndim", 1)
-    ]
-    if not all(isinstance(value, Tensor) and value.layout == torch.strided for value in values):
+    arguments = [*call.args, *call.kwargs.values()]
+    values = [value for value in arguments if not isinstance(value, int | float | None)]
+    if not all(
+        isinstance(value, Tensor) and value.ndim and value.layout == torch.strided for value in values
+    ):
         return None
     if len({len(value) for value in values}) != 1:
         return None

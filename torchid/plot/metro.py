@@ -28,7 +28,8 @@ def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
     """
     flat, edges = to_numpy(graph.metro_layout()), to_numpy(graph.edges_)
     owners = to_numpy(graph.nearest_node(X))
-    classes, codes = [], np.full(len(owners), -1)
+    classes: list[Any] = []
+    codes = np.full(len(owners), -1)
     if labels is not None:
         classes, index = as_labels(labels, len(owners), torch.device("cpu"))
         codes = index.numpy()

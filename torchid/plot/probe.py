@@ -1,6 +1,6 @@
 """The dimension of a network's layers against their depth."""
 
-import os
+from itertools import takewhile
 from typing import Any
 
 from torchid.plot.common import axes, class_colors, literal
@@ -36,7 +36,8 @@ def plot_profile(profile: Any, ax: Any = None) -> Any:
         ax.scatter(
             depths, dimensions, color="white", edgecolors=colors, zorder=3, label="no plateau over scales"
         )
-    prefix = ".".join(os.path.commonprefix([layer.split(".")[:-1] for layer in layers]))
+    levels = zip(*(layer.split(".")[:-1] for layer in layers), strict=False)
+    prefix = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
     names = [literal(layers[tick].removeprefix(f"{prefix}.")) for tick in ticks]
     ax.set_xticks(
