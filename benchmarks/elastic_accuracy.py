@@ -86,7 +86,7 @@ def graphs():
     within, between = along[same & ~np.eye(len(X), dtype=bool)].mean(), along[~same].mean()
     print(f"tissues: mean distance along the tree {within:.1f} within a tissue, {between:.1f} between")
 
-    X = triplet_components(DATA / "ccrescentus.fa")
+    X = triplet_components((DATA / "ccrescentus.fa").read_bytes())
     _, phases, pure = pd.read_csv(DATA / "ccrescentus_phases.csv").to_numpy().T
     for penalty in (0.0, 0.01):
         tree = PrincipalTree(branching_penalty=penalty).fit(X)
@@ -104,7 +104,7 @@ def energies():
         "loop_branch": np.loadtxt(DATA / "loop_branch.data"),
         "Gottgens": pd.read_csv(DATA / "Data_Gottgens.txt", sep="\t", index_col=0).to_numpy(),
         "guo2010": pd.read_csv(DATA / "guo2010.txt", sep="\t", index_col=0).to_numpy(float),
-        "genome": triplet_components(DATA / "ccrescentus.fa"),
+        "genome": triplet_components((DATA / "ccrescentus.fa").read_bytes()),
         "breast_vdxs": expression("breast_vdxs")[0],
         "iris": datasets.load_iris().data,
         "wine": scale(datasets.load_wine().data),

@@ -1,4 +1,4 @@
-"""Branches, their support and pseudotime on a simulated trajectory: ``python examples/trajectory.py [PNG]``."""
+"""Branches, support and pseudotime on a simulated trajectory: ``python examples/trajectory.py [PNG]``."""
 
 import sys
 

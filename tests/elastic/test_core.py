@@ -125,3 +125,10 @@ def test_a_summary_keeps_the_moments_and_bounds_the_energy(device):
     nodes = cloud.encode(torch.tensor(sheet(6, seed=1)))
     coarse, exact = (Problem(rows, SPRINGS, 6).energy(nodes, rows.sums(nodes)) for rows in (cells, cloud))
     assert exact <= coarse < 1.02 * exact
+
+
+def test_a_rare_remote_group_gets_cells_of_its_own(device):
+    cloud = Cloud(torch.tensor(np.r_[sheet(20_000), sheet(3, seed=1) / 100 + 20], device=device))
+    cells = summarize(cloud, principal_axes(cloud, 3)[0], 100)
+    remote = cloud.decode(cells.rows[:, :4])[:, 3] > 19
+    assert float(cells.weights[remote].sum()) == pytest.approx(3 / 20_003)

@@ -87,6 +87,13 @@ def test_curves_and_circles_keep_their_shape(device):
     assert circle.energy_ == pytest.approx(energy(X, circle.nodes_, circle.edges_))
 
 
+@pytest.mark.parametrize("kind", [PrincipalCurve, PrincipalCircle])
+def test_a_tangled_start_is_untangled(kind):
+    X, angles = loop_with_tail()[:600], np.array([0, 1, 2, 7, 6, 5, 4, 3, 8, 9, 10, 11]) * np.pi / 6
+    graph = kind(12, init_nodes=np.c_[np.cos(angles), np.sin(angles)]).fit(X)
+    assert graph.adjacency(lengths=True).max() < 0.7
+
+
 def test_the_energy_on_tree23_is_below_elpigraphs(data_dir):
     X = np.loadtxt(data_dir / "tree23.data")
     for n_nodes, theirs in ((12, 0.047254), (20, 0.021957), (30, 0.015088)):

@@ -59,6 +59,16 @@ def test_a_flat_lattice_has_unit_edges_no_bend_and_a_flat_border(topology, borde
         np.testing.assert_allclose(np.linalg.norm(np.subtract(*lattice.chart[lattice.faces[0].T]), axis=1), 1)
 
 
+@pytest.mark.parametrize("topology", SHAPES)
+def test_a_coarse_map_resamples_to_the_fine_one(device, topology):
+    fine = make_lattice(
+        topology, {"line": 300, "ring": 300, "sphere": 300, "cube": (40, 4, 4)}.get(topology, (40, 32))
+    )
+    axes = torch.tensor([1, 0.9, 0.3], dtype=torch.float64, device=device).diag()
+    coarse = fine.halved()
+    torch.testing.assert_close(coarse.resample(coarse.start(axes), fine), fine.start(axes), atol=0.1, rtol=0)
+
+
 def test_coordinates_run_on_across_the_seam(device):
     angles = torch.linspace(0, 2 * torch.pi, 721, dtype=torch.float64, device=device)[:-1]
     X = torch.stack([angles.cos(), 0.9 * angles.sin()], 1)

@@ -12,6 +12,7 @@ from torchid.elastic.assignment import assign, closeness, data_energy, sum_by_ow
 from torchid.elastic.cloud import Rows
 from torchid.elastic.energy import Springs
 from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
+from torchid.memory import chunk_rows
 from torchid.progress import progress_bar
 from torchid.replay import Replay
 
@@ -51,7 +52,8 @@ class Problem:
         self.anchor = anchors(fixed, sparse.diagonal().max()).to(cloud.device)
 
     def energy(self, nodes: Tensor, sums: Tensor) -> Tensor:
-        return data_energy(sums, nodes, self.radius) + self.springs.energy(nodes)
+        features = nodes.split(chunk_rows(24 * self.springs.index.numel(), nodes.device), 1)
+        return sum(map(self.springs.energy, features), data_energy(sums, nodes, self.radius))
 
     def em_step(
         self, nodes: Tensor, sums: Tensor, energy: Tensor, stride: Tensor, dtype: torch.dtype

@@ -65,29 +65,47 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
 def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
     """At most ``n_cells`` weighted mean rows, the same on every rank: the Voronoi cells of a sample of rows.
 
-    The energy on the cells is the energy on the points if each cell's points share an owner. The sample is
-    the distinct rows of least hash, a hash of the distance to a landmark that the principal ``axes`` place.
+    The energy on the cells is the energy on the points if each cell's points share an owner. Half of the
+    sample is uniform. The rest is drawn by squared distance from that half, so that rare, remote groups get
+    cells of their own. In place of a random number each row has a hash of its distance to a landmark that
+    the principal ``axes`` place.
     """
     size = cloud.n_features
     landmark = dual((axes.mT @ (torch.arange(len(axes)).to(axes) + math.e).rsqrt())[None], cloud.width)[0]
-    seeds = axes.new_zeros(0, size + 1)
-    for rows, weights in cloud.blocks():
-        rows = rows if weights is None else rows[weights[:, 0] > 0]
-        hashes = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
-        least = _least_distinct(hashes, n_cells)
-        seeds = torch.cat([seeds, torch.column_stack([hashes[least], rows[least, :size]])])
-        seeds = seeds[_least_distinct(seeds[:, 0], n_cells)]
-    seeds = gather_rows(seeds, cloud.group)
-    sums = cloud.sums(seeds[_least_distinct(seeds[:, 0], n_cells), 1:])
+    uniform = _sample(cloud, landmark, n_cells // 2, None)
+    sums = cloud.sums(torch.cat([uniform, _sample(cloud, landmark, n_cells - len(uniform), uniform)]))
     sums = sums[sums[:, size + 1] > 0]
     masses = sums[:, size + 1, None]
     return Rows(sums / masses, masses, size)
 
 
-def _least_distinct(values: Tensor, count: int) -> Tensor:
-    """The positions of the ``count`` least values that differ by more than rounding."""
-    ordered, order = values.sort()
-    return order[ordered.diff(prepend=ordered[:1] - 1) > 1e-9][:count]
+def _sample(cloud: Rows, landmark: Tensor, count: int, away_from: Tensor | None) -> Tensor:
+    """The ``count`` distinct points of least hash, or of least hash per squared distance from some others."""
+
+    def least(hashes: Tensor, priorities: Tensor) -> Tensor:
+        ordered, order = hashes.sort()
+        distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > 1e-9) & (priorities[order] < math.inf)]
+        return distinct[priorities[distinct].argsort(stable=True)[:count]]
+
+    duals = None if away_from is None else dual(away_from, cloud.width)
+    held = landmark.new_zeros(0, 2 + cloud.n_features)  # hash, priority, point
+    for rows, weights in cloud.blocks(0 if duals is None else len(duals)):
+        priorities = hashes = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
+        if duals is not None:
+            squared = -(duals @ rows.mT).amax(0)
+            priorities = torch.where(
+                squared > 1e-13 * (1 + rows[:, cloud.n_features]), hashes / squared, math.inf
+            )
+        if weights is not None:
+            priorities = priorities.masked_fill(weights[:, 0] == 0, math.inf)
+        new = (priorities <= (held[-1, 1] if len(held) == count else math.inf)).nonzero()[:, 0]
+        new = new[least(hashes[new], priorities[new])]
+        held = torch.cat(
+            [held, torch.column_stack([hashes[new], priorities[new], rows[new, : cloud.n_features]])]
+        )
+        held = held[least(held[:, 0], held[:, 1])]
+    held = gather_rows(held, cloud.group)
+    return held[least(held[:, 0], held[:, 1]), 2:]
 
 
 def neighborhood_radii(cells: Rows) -> Tensor:

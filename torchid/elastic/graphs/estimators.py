@@ -15,7 +15,16 @@ from torchid.elastic.base import check_indices, check_nodes
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.graphs.complexity import describe, knee
 from torchid.elastic.graphs.fitted import FittedGraph
-from torchid.elastic.graphs.grammar import BisectEdge, ContractEdge, Operation, tree_grammar
+from torchid.elastic.graphs.grammar import (
+    AddNode,
+    BisectEdge,
+    ContractEdge,
+    Operation,
+    RemoveLeaf,
+    ReverseEnd,
+    ReverseStretch,
+    tree_grammar,
+)
 from torchid.elastic.graphs.search import Search, Stage
 from torchid.elastic.graphs.structure import adjacency, degrees
 from torchid.elastic.summary import neighborhood_radii, principal_axes, summarize
@@ -24,7 +33,7 @@ from torchid.memory import require
 from torchid.progress import progress_bar
 
 _AUTO_NODES = 60
-_UNTRIMMED_NODES = 12
+_RING_NODES, _UNTRIMMED_NODES = 8, 12
 _MIN_CELLS, _MIN_TRIMMED_CELLS = 256, 1024
 
 
@@ -192,7 +201,14 @@ class PrincipalCurve(PrincipalTree):
     """An elastic curve: a `PrincipalTree` that never forks, with the same arguments."""
 
     def _grammar(self) -> Sequence[Operation]:
-        return tree_grammar(max_degree=2)
+        return [
+            BisectEdge(),
+            AddNode(max_degree=2),
+            RemoveLeaf(),
+            ContractEdge(),
+            ReverseEnd(),
+            ReverseStretch(),
+        ]
 
     def _join(self, nodes: Tensor) -> np.ndarray:
         return np.arange(len(nodes) - 1)[:, None] + [0, 1]
@@ -205,7 +221,7 @@ class PrincipalCircle(PrincipalTree):
     """A closed elastic curve, with the arguments of `PrincipalTree`."""
 
     def _grammar(self) -> Sequence[Operation]:
-        return [BisectEdge(), ContractEdge()]
+        return [BisectEdge(), ContractEdge(), ReverseStretch()]
 
     def _join(self, nodes: Tensor) -> np.ndarray:
         return (np.arange(len(nodes))[:, None] + [0, 1]) % len(nodes)
@@ -214,7 +230,8 @@ class PrincipalCircle(PrincipalTree):
         return len(degree) > 2 and bool((degree == 2).all())
 
     def _first_nodes(self, cells: Rows, axes: Tensor, radius: float) -> Tensor:
-        angles = torch.arange(3).to(axes) * (2 * math.pi / 3)
+        size = _RING_NODES if isinstance(self.n_nodes, str) else max(3, min(self.n_nodes, _RING_NODES))
+        angles = torch.arange(size).to(axes) * (2 * math.pi / size)
         return math.sqrt(2) * torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2]
 
     def _open(self, search: Search, stage: Stage, n_nodes: int) -> list[Stage]:

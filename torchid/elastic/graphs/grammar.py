@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 NEW = -1
 """In `Rewrites.link`, the slot of the new node."""
@@ -141,3 +142,41 @@ class SlideEdge:
 def tree_grammar(max_degree: int | None = None) -> list[Operation]:
     """The operations of `PrincipalTree`."""
     return [BisectEdge(), AddNode(max_degree), RemoveLeaf(), ContractEdge(max_degree), SlideEdge(max_degree)]
+
+
+@dataclass(frozen=True)
+class ReverseStretch:
+    """Untangle a curve or a circle: cut two edges and rejoin the stretch between them the other way round."""
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        walk = _walk(graph)
+        tails, heads = (walk[:-1], walk[1:]) if len(graph.stems) else (walk, np.roll(walk, -1))
+        squares = cdist(graph.nodes, graph.nodes, "sqeuclidean")
+        i, j = np.triu_indices(len(tails), 2)
+        sites = np.column_stack([tails[i], heads[i], tails[j], heads[j]])[heads[j] != tails[i]]
+        a, b, c, d = sites.T
+        shortest = (squares[a, c] + squares[b, d] - squares[a, b] - squares[c, d]).argsort()[: len(walk)]
+        return Rewrites(sites[shortest], cut=[(0, 1), (2, 3)], link=[(0, 2), (1, 3)])
+
+
+@dataclass(frozen=True)
+class ReverseEnd:
+    """Untangle a curve: cut an edge and rejoin one part by its other end."""
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        walk = _walk(graph)
+        sites = [np.column_stack([w[2:], w[1:-1], np.full(len(w) - 2, w[0])]) for w in (walk, walk[::-1])]
+        return Rewrites(np.concatenate(sites), cut=[(0, 1)], link=[(0, 2)])
+
+
+def _walk(graph: Graph) -> np.ndarray:
+    """The nodes of a curve or a circle in order."""
+    if graph.degrees.max() > 2:
+        raise ValueError("Only a curve or a circle has stretches to reverse; this graph has a fork.")
+    around: list[list[int]] = [[] for _ in graph.nodes]
+    for tail, head in graph.arcs.tolist():
+        around[tail].append(head)
+    walk = [int(graph.degrees.argmin())]
+    while len(walk) < len(around):
+        walk.append(next(node for node in around[walk[-1]] if node not in walk[-2:]))
+    return np.array(walk)

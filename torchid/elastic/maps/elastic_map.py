@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torchid.distributed import rank
 from torchid.elastic.base import ElasticEstimator, check_nodes
 from torchid.elastic.cloud import Cloud
 from torchid.elastic.energy import make_springs
-from torchid.elastic.fitting import Problem
+from torchid.elastic.fitting import Fit, Problem
 from torchid.elastic.locator import Locator
 from torchid.elastic.maps.lattices import Lattice, make_lattice
 from torchid.elastic.projection import interpolate
@@ -33,7 +34,11 @@ from torchid.inputs import (
 from torchid.memory import require
 from torchid.sampling import Seed, make_generator
 
+Moduli = tuple[float, float]
+
+_COARSE_NODES = 256
 _SOFTENING = (30.0, 5.0, 1.0)
+_NARROWING = (4.0, 2.0, 1.4, 1.0)
 _CELLS_PER_NODE, _MIN_CELLS = 6, 1024
 
 
@@ -70,7 +75,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         *,
         topology: str | Lattice = "rectangle",
         stiffness: float = 1.0,
-        schedule: Sequence[tuple[float, float]] | None = None,
+        schedule: Sequence[Moduli] | None = None,
         trimming_radius: float | str | None = None,
         border: int = 2,
         init: ArrayLike | None = None,
@@ -100,7 +105,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
     def _starts_in_span(self) -> bool:
         return self.init is None
 
-    def _stages(self, lattice: Lattice) -> list[tuple[float, float]]:
+    def _stages(self, lattice: Lattice) -> list[Moduli]:
         if self.schedule is None:
             stretch, bend = lattice.moduli(check_number(self.stiffness, "stiffness"))
             return [(stretch * factor, bend / 4 * factor) for factor in _SOFTENING]
@@ -119,32 +124,38 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             lattice = make_lattice(lattice, self.shape, self.border)
         stages, size = self._stages(lattice), lattice.n_nodes
         require(120 * len(lattice.chart) * self.n_features_in_, f"A map of {size:,} nodes", cloud.device)
+        # Stiffness means the same on any grid, so a fine map starts from coarser ones, which settle sooner.
+        levels = [lattice]
+        scalable = self.schedule is None and self.init is None and lattice.topology != "custom"
+        while scalable and levels[0].n_nodes > _COARSE_NODES:
+            levels.insert(0, levels[0].halved())
         axes, spreads = principal_axes(cloud, max(3, lattice.coordinates.shape[1]))
         if self.init is None:
-            nodes = lattice.start(axes * spreads[:, None])
+            nodes = levels[0].start(axes * spreads[:, None])
         else:
             nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features, size))
-        cells = summarize(cloud, axes, max(_MIN_CELLS, _CELLS_PER_NODE * size))
+        cells = summarize(cloud, axes, max(_MIN_CELLS, _CELLS_PER_NODE * levels[-2:][0].n_nodes))
         radius = self._radius(cloud, cells)
+        generator = make_generator(self.random_state, cloud.device)
+        generator.manual_seed(generator.initial_seed() + rank(cloud.group))
 
-        springs = [make_springs(lattice.edges, lattice.stars, stretch, 4 * bend) for stretch, bend in stages]
-        # A trimmed map can't feel distant points, so it finds the data first and then narrows its radius.
-        path = [(stage, math.inf) for stage in springs]
-        path += [(springs[-1], radius * factor) for factor in (4, 2, 1.4, 1) if radius < math.inf]
-        if self.solver == "em":
-            for stage, reach in path:
-                nodes = Problem(cells, stage, size, reach).relax(nodes, self.tol, self.max_iter).nodes
-            fit = Problem(cloud, springs[-1], size, radius).relax(
-                nodes, self.tol, self.max_iter, self.progress
+        def minimize(level: Lattice, moduli: Moduli, reach: float, nodes: Tensor, last: bool = False) -> Fit:
+            springs, by_em = (
+                make_springs(level.edges, level.stars, moduli[0], 4 * moduli[1]),
+                self.solver == "em",
             )
-        else:
-            generator = make_generator(self.random_state, cloud.device)
-            generator.manual_seed(generator.initial_seed() + rank(cloud.group))
-            for stage, reach in path:
-                fit = Problem(cloud, stage, size, reach).descend(
-                    nodes, self.tol, self.max_iter, batch_size, generator
-                )
-                nodes = fit.nodes
+            problem = Problem(cells if by_em and not last else cloud, springs, level.n_nodes, reach)
+            if by_em:
+                return problem.relax(nodes, self.tol, self.max_iter, self.progress if last else False)
+            return problem.descend(nodes, self.tol, self.max_iter, batch_size, generator)
+
+        for moduli, reach in _path(self._stages(levels[0]), radius):
+            nodes = minimize(levels[0], moduli, reach, nodes).nodes
+        for coarse, fine in pairwise(levels):
+            nodes = coarse.resample(nodes, fine)
+            if fine is not lattice:
+                nodes = minimize(fine, self._stages(fine)[-1], radius, nodes).nodes
+        fit = minimize(lattice, stages[-1], radius, nodes, last=True)
         self._keep(fit, cloud, radius, output)
         self.lattice_, self.schedule_ = lattice, stages
         self.edges_, self.coordinates_ = (
@@ -179,11 +190,9 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             raise ValueError(
                 f"This map has {self._n_features_out} coordinate(s); X has {places.shape[1]} columns."
             )
-        vertices = lattice.vertices(self._nodes(places))
-        require(24 * len(places) * vertices.shape[1], "The points of the map", vertices.device)
-        chart = torch.tensor(lattice.chart, device=vertices.device)
-        corners, weights, _ = Locator(chart, lattice.faces)(lattice.on_chart(places.to(chart)))
-        return Output.like(X)(interpolate(vertices, corners, weights).to(float_type(places.dtype)))
+        nodes = self._nodes(places)
+        require(24 * len(places) * nodes.shape[1], "The points of the map", nodes.device)
+        return Output.like(X)(lattice.at(nodes, places.to(nodes)).to(float_type(places.dtype)))
 
     def plot(self, X: ArrayLike | None = None, labels: ArrayLike | None = None, **options: Any) -> Any:
         """The flat map with the points on it; see `torchid.plot.maps.flat_map`."""
@@ -195,3 +204,15 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _path(stages: list[Moduli], radius: float) -> list[tuple[Moduli, float]]:
+    """The moduli and the trimming radius of each stage.
+
+    A trimmed map can't feel distant points, so it finds the data untrimmed. It narrows its radius before the
+    last softening, while it is still too stiff to chase the noise.
+    """
+    if radius == math.inf:
+        return [(stage, radius) for stage in stages]
+    narrowing = [(stages[-2:][0], radius * factor) for factor in _NARROWING]
+    return [*((stage, math.inf) for stage in stages[:-2] or stages[:1]), *narrowing, (stages[-1], radius)]

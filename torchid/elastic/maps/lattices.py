@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torchid.elastic.base import check_indices
 from torchid.elastic.energy import Springs, make_springs, primitive_stars
-from torchid.elastic.projection import all_faces
+from torchid.elastic.locator import Locator
+from torchid.elastic.projection import all_faces, interpolate
 from torchid.inputs import ArrayLike, check_choice, check_count, check_points
-from torchid.memory import require
+from torchid.memory import chunk_rows, require
 
 # For each topology: which axes close on themselves, and its length, area or volume for `Lattice.moduli`.
 # A closed or thin object has to bend just to follow the data, so it counts as larger, which makes it softer.
@@ -122,16 +123,30 @@ class Lattice:
             columns[axis] = columns[axis].remainder(self.shape[axis]) if closed else columns[axis]
         return torch.stack(columns, -1)
 
-    def on_chart(self, coordinates: Tensor) -> Tensor:
-        """The inverse of `wrap`: coordinates as points of the mesh that has ``chart`` for its vertices."""
+    def at(self, nodes: Tensor, coordinates: Tensor) -> Tensor:
+        """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates."""
         coordinates = self.wrap(coordinates)
-        if self.topology != "sphere":
-            return coordinates
-        planes = torch.from_numpy(ConvexHull(self.chart).equations).to(coordinates)
-        normals = planes[:, :3] / -planes[:, 3:]
-        return coordinates / torch.cat(
-            [(part @ normals.mT).amax(1, True) for part in coordinates.split(1024)]
+        if self.topology == "sphere":
+            # The chart is a polyhedron: follow each direction out to the first face that it meets.
+            planes = torch.from_numpy(ConvexHull(self.chart).equations).to(coordinates)
+            normals = planes[:, :3] / -planes[:, 3:]
+            parts = coordinates.split(chunk_rows(8 * len(planes), coordinates.device))
+            coordinates = torch.cat(
+                [part / (part @ normals.mT).amax(1, True).clamp(min=1e-300) for part in parts]
+            )
+        corners, weights, _ = Locator(torch.tensor(self.chart).to(coordinates), self.faces)(coordinates)
+        return interpolate(self.vertices(nodes), corners, weights)
+
+    def halved(self) -> "Lattice":
+        """The same topology with half as many nodes along each axis."""
+        return make_lattice(self.topology, tuple(max(min(size, 4), size // 2) for size in self.shape))
+
+    def resample(self, nodes: Tensor, other: "Lattice") -> Tensor:
+        """The nodes of ``other``, a lattice of the same topology, spread over this map."""
+        mine, theirs = (
+            np.where(grid.closed or 0, grid.shape, grid.coordinates.max(0)) for grid in (self, other)
         )
+        return self.at(nodes, torch.from_numpy(other.coordinates * (mine / theirs)).to(nodes))
 
 
 def make_lattice(topology: str, shape: int | tuple[int, ...], border: int = 0) -> Lattice:
