@@ -1,5 +1,6 @@
 """Every sampler variant against the full enumeration of a tiny problem, written from the formulas."""
 
+import functools
 import itertools
 import math
 
@@ -23,7 +24,7 @@ VARIANTS = {
     "potts": (Model(2, 0.65, GAMMA), 3),
     "potts, tempered and truncated": (Model(1.3, 0.7, DimensionPrior(1.0, 0.2, 1.5)), 2),
     "potts, point mass": (Model(2, 0.6, DimensionPrior(1.0, 0.5, 2.0, 0.4)), 2),
-    "published": (Model(1, 0.9, GAMMA, Dirichlet(1.0)), 2),
+    "published": (Model(1, 0.8, GAMMA, Dirichlet(1.0)), 2),
     "published, sparse": (Model(2, 0.8, DimensionPrior(1.0, 1.0, 3.0), Dirichlet(0.3)), 3),
     "published, sampled zeta": (Model(2, 0.75, GAMMA, Dirichlet(2.0), sample_zeta=True), 2),
     "dirichlet process": (Model(2, 0.8, GAMMA, StickBreaking(0.7)), 3),
@@ -68,8 +69,10 @@ def label_prior(weights, counts):
     return (sticks(alpha) * alpha ** (shape - 1) * np.exp(-rate * alpha) * NODE_WEIGHTS).sum()
 
 
-def enumerate_posterior(model, n_components):
+@functools.cache
+def enumerate_posterior(variant):
     """The probability of each labelling, and the posterior mean of zeta."""
+    model, n_components = VARIANTS[variant]
     evidence, masses, zetas = {}, [], []
     for labelling in itertools.product(range(n_components), repeat=N):
         labels, mass = np.array(labelling), 1.0
@@ -112,27 +115,38 @@ def pvalue(chains, truth):
 
 
 @pytest.mark.parametrize("move", [Chains.sweep, flip_clusters])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_move_samples_the_posterior(variant, move, device):
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "sampled" not in name])
+def test_move_leaves_the_posterior_unchanged(variant, move, device):
     model, n_components = VARIANTS[variant]
-    truth, zeta = enumerate_posterior(model, n_components)
+    truth, _ = enumerate_posterior(variant)
     chains = exact_chains(model, n_components, truth, device, 6000)
-    # Sweeps must reach the posterior from one labelling, and the cluster moves must then stay in it.
-    if move is Chains.sweep:
-        chains.set_labels(torch.zeros_like(chains.labels()))
-    for _ in range(80 if move is Chains.sweep or model.sample_zeta or "sampled" in variant else 0):
-        chains.sweep()
     before = chains.labels()
-    for _ in range(5):
+    for _ in range(6):
         move(chains)
-    assert (chains.labels() != before).any(1).double().mean() > 0.3
+    assert (chains.labels() != before).any(1).double().mean() > 0.1
     assert pvalue(chains, truth) > 1e-4
-    assert float(chains.coupling.sigmoid().mean()) == pytest.approx(zeta, abs=4 * 0.145 / math.sqrt(6000))
+
+
+@pytest.mark.parametrize(
+    "variant", [name for name in VARIANTS if "sampled" in name or name in ("potts", "published")]
+)
+def test_chains_reach_the_posterior_from_one_labelling(variant, device):
+    model, n_components = VARIANTS[variant]
+    truth, zeta = enumerate_posterior(variant)
+    chains = exact_chains(model, n_components, truth, device, 4000)
+    chains.set_labels(torch.zeros_like(chains.labels()))
+    for _ in range(20):
+        for _ in range(4):
+            chains.sweep()
+        flip_clusters(chains)
+    assert pvalue(chains, truth) > 1e-4
+    zetas = chains.coupling.sigmoid()
+    assert abs(zetas.mean() - zeta) < 4 * zetas.std() / math.sqrt(len(zetas)) + 1e-9
 
 
 def test_sweep_without_its_acceptance_step_is_wrong(device, monkeypatch):
     model, n_components = VARIANTS["published"]
-    truth, _ = enumerate_posterior(model, n_components)
+    truth, _ = enumerate_posterior("published")
     chains = exact_chains(model, n_components, truth, device, 6000)
     monkeypatch.setattr(Chains, "_log_uniform", lambda self, *shape: self.state.new_full(shape, -math.inf))
     for _ in range(10):

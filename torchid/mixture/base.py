@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.utils import Tags
+from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.base import Estimator
 from torchid.dimension.ratios import ratio_statistic
 from torchid.distributed import Group
-from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_count, check_points
+from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_points
 from torchid.mixture.data import Data, read_data
 from torchid.sampling import Seed
 
@@ -43,15 +43,9 @@ class MixtureEstimator(Estimator):
     device: Device = None
     random_state: Seed = None
 
-    def _read(self, X: ArrayLike, n_ratios: int, q: int, group: Group) -> Data:
-        settings = (
-            check_count(n_ratios, "n_ratios"),
-            check_count(q, "q"),
-            self.metric,
-            self.period,
-            self.device,
-        )
-        data, source = read_data(X, *settings, group, type(self).__name__)
+    def _read(self, X: ArrayLike, n_ratios: int | None, q: int, group: Group) -> Data:
+        name = type(self).__name__
+        data, source = read_data(X, n_ratios, q, self.metric, self.period, self.device, group, name)
         # A rank may have no rows, and scikit-learn counts features on a row.
         self._check_features(X, source if len(source) else source.new_zeros(1, source.shape[1]), reset=True)
         return data
@@ -62,7 +56,6 @@ class MixtureEstimator(Estimator):
         """Set the fitted attributes in the kind of ``X``, with ``per_point`` results spread over its rows."""
         self._data, self._probabilities, self._output = data, probabilities, Output.like(X)
         per_point = {"probabilities": probabilities, "labels": probabilities.max(1).indices} | per_point
-        self._labels = per_point["labels"]
         results = {name: values[data.inverse] for name, values in per_point.items()} | others
         results |= {"n_components": probabilities.shape[1], "n_duplicates": data.n_duplicates}
         for name, result in results.items():
@@ -82,7 +75,7 @@ class MixtureEstimator(Estimator):
         """Of new points' ``(rows, segments)`` labels given their neighbours; and their ratios' weight."""
         raise NotImplementedError
 
-    def _classify(self, X: ArrayLike, group: Group) -> tuple[Tensor, Tensor]:
+    def _classify(self, X: ArrayLike, group: Group) -> Tensor:
         dimensions, data = self._fitted("dimensions_"), self._data
         points = check_points(X, group=group)
         if len(points):
@@ -94,10 +87,7 @@ class MixtureEstimator(Estimator):
             log_prior + weight * (data.n_ratios * dimensions.log() - dimensions * statistics)
         ).softmax(1)
         copies, nearest = lengths[:, 0] <= _COPY * lengths[:, 1], indices[:, 0]
-        return (
-            self._labels[nearest].where(copies, probabilities.max(1).indices),
-            self._probabilities[nearest].where(copies[:, None], probabilities.to(self._probabilities)),
-        )
+        return self._probabilities[nearest].where(copies[:, None], probabilities.to(self._probabilities))
 
     def predict(self, X: ArrayLike, *, process_group: Group = None) -> Any:
         """``(rows,)`` segments of new rows, from their neighbours among the fitted points.
@@ -105,11 +95,11 @@ class MixtureEstimator(Estimator):
         A fitted row gets its own label back. If precomputed, ``X`` holds distances to the fitted rows.
         After a fit over a ``process_group``, every rank calls this with that group and its own new rows.
         """
-        return Output.like(X)(self._classify(X, process_group)[0])
+        return Output.like(X)(self._classify(X, process_group).max(1).indices)
 
     def predict_proba(self, X: ArrayLike, *, process_group: Group = None) -> Any:
         """``(rows, segments)`` probabilities of new rows: see `predict`."""
-        return Output.like(X)(self._classify(X, process_group)[1])
+        return Output.like(X)(self._classify(X, process_group))
 
     def fit_predict(self, X: ArrayLike, y: None = None, **settings: Any) -> Any:
         """Fit, and return ``labels_``."""
@@ -145,4 +135,6 @@ class MixtureEstimator(Estimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.metric == "precomputed"
+        # scikit-learn's checks read these tags of whatever has a predict_proba.
+        tags.classifier_tags = ClassifierTags(multi_class=False)
         return tags

@@ -14,11 +14,11 @@ from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, chec
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
 from torchid.mixture.diagnostics import effective_size, rhat
-from torchid.mixture.model import N_RATIOS, Model, design_effect
+from torchid.mixture.model import Model, design_effect
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
 from torchid.mixture.run import Draws
 from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
-from torchid.mixture.selection import SAMPLE_SIZE, HeldOut
+from torchid.mixture.selection import FEWEST_POINTS, SAMPLE_SIZE, HeldOut
 from torchid.mixture.summaries import coclustering, point_quantiles
 from torchid.sampling import make_generator
 
@@ -28,7 +28,8 @@ class BayesianMixture(MixtureEstimator):
     """A Pareto mixture with a neighbour term, sampled by Markov chains.
 
     Args:
-        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
+        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``. By default
+            8, or one for every 16 points if that is fewer.
         temper: raise their likelihood to a power near 0.6, because neighbouring points share distances
             and the intervals would otherwise be too narrow.
         prior: on each dimension: ``"gamma"``, ``"truncated"`` to ``(0, features)``, or ``"point_mass"``,
@@ -36,7 +37,8 @@ class BayesianMixture(MixtureEstimator):
         prior_shape, prior_rate: of that Gamma law.
         min_difference: segments whose dimensions are closer than this count as one.
         init: ``"informed"`` starts from the segments found on held-out ratios, and ``"random"`` anywhere.
-        n_chains: over all ranks of a process group, with at least one on each.
+        n_chains: by default 4, and up to 16 on few points, where they cost nothing. A process group
+            divides them among its ranks, with at least one on each.
         n_sweeps: the length of the run; by default it doubles until the chains agree, up to ``max_sweeps``.
         burn_in: sweeps to discard, by default half of ``n_sweeps``.
         thin: keep every ``thin``-th sweep.
@@ -48,13 +50,14 @@ class BayesianMixture(MixtureEstimator):
         dimensions_, intervals_: ``(segments,)`` posterior medians and ``(segments, 2)`` credible intervals.
         dimension_pw_, interval_pw_: the same for each row, ``(rows,)`` and ``(rows, 2)``.
         draws_: traces by name, ``(chains, draws, ...)`` as ArviZ takes them: "dimensions" and "weights" of
-            the segments, "n_occupied" components, and "zeta" and "concentration" if they are sampled.
+            the segments, "n_occupied" components, "zeta" and "concentration" if they are sampled, and
+            for a Dirichlet process the "log_dimension_mean" and "log_dimension_variance" over the points.
         rhat_, ess_: split R-hat and effective sample size of each trace, by name.
         n_components_distribution_: the posterior probability of each number of occupied components.
         scores_: the scores, by number of segments, on which that number was chosen.
     """
 
-    n_ratios: int = N_RATIOS
+    n_ratios: int | None = None
     temper: bool = True
     prior: str = "truncated"
     prior_shape: float = 1.0
@@ -62,7 +65,7 @@ class BayesianMixture(MixtureEstimator):
     point_mass: float = 0.5
     min_difference: float = 0.5
     init: str = "informed"
-    n_chains: int = 4
+    n_chains: int | None = None
     n_sweeps: int | None = None
     burn_in: int | None = None
     thin: int = 1
@@ -71,17 +74,18 @@ class BayesianMixture(MixtureEstimator):
     confidence: float = 0.95
     progress: bool | None = None
 
-    _merges: ClassVar[bool] = False
+    _least_q: ClassVar[int] = 1
 
     def _neighbor_term(self) -> tuple[int, float | str, Dirichlet | StickBreaking | None]:
         """Check the subclass's settings. Returns q, zeta and the prior on the weights."""
         raise NotImplementedError
 
-    def _sample(self, sampler: Sampler, model: Model) -> Posterior:
+    def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
+        """The posterior of the segments, followed by that of ``model`` if it is another."""
         raise NotImplementedError
 
-    def _extras(self, data: Data, order: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Further results, per point and not. ``order`` lists the draws' segments by their final number."""
+    def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Further results, per point and not, given the ``(points,)`` labels."""
         raise NotImplementedError
 
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
@@ -94,19 +98,18 @@ class BayesianMixture(MixtureEstimator):
             schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
             q, zeta, weights = self._neighbor_term()
             self._check_settings(zeta)
-        data = self._read(X, self.n_ratios, q, process_group)
+        data = self._read(X, self.n_ratios, max(check_count(q, "q"), self._least_q), process_group)
         generator = make_generator(self.random_state, data.statistics.device)
-        sampler = Sampler(
-            data, schedule, self.init == "informed", self._merges, generator, process_group, self.progress
-        )
-        model = self._model(data, zeta, weights)
+        sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)
+        model = self._model(data, q, zeta, weights)
+        layout = [model, *(getattr(self, name, None) for name in ("n_components", "truncation", "n_chains"))]
         with torch.autocast(data.statistics.device.type, enabled=False):
-            if self.warm_start and hasattr(self, "_posterior"):
-                self._check_same(data, model)
-                self._posterior: Posterior = sampler.resume(self._posterior)
+            if self.warm_start and hasattr(self, "_posteriors"):
+                self._check_same(data, layout)
+                self._posteriors: list[Posterior] = [sampler.resume(earlier) for earlier in self._posteriors]
             else:
-                self._posterior = self._sample(sampler, model)
-            self._summarise(X, data, self._posterior.draws)
+                self._posteriors, self._layout = self._sample(sampler, model), layout
+            self._summarise(X, data)
         if not self.converged_:
             warnings.warn(
                 f"The chains of {type(self).__name__} still disagree after {self.n_iter_} sweeps: see "
@@ -127,7 +130,9 @@ class BayesianMixture(MixtureEstimator):
         if zeta != "sample":
             check_number(zeta, "zeta, unless it is 'sample',", 0.5, 1, allow_low=True)
 
-    def _model(self, data: Data, zeta: float | str, weights: Dirichlet | StickBreaking | None) -> Model:
+    def _model(
+        self, data: Data, q: int, zeta: float | str, weights: Dirichlet | StickBreaking | None
+    ) -> Model:
         upper = math.inf if self.prior == "gamma" else data.ambient
         if self.prior == "point_mass" and upper == math.inf:
             raise ValueError("prior='point_mass' needs the number of features, which distances do not tell.")
@@ -135,15 +140,14 @@ class BayesianMixture(MixtureEstimator):
         prior = DimensionPrior(float(self.prior_shape), float(self.prior_rate), upper, mass)
         n_ratios = data.n_ratios / design_effect(data.n_ratios) if self.temper else data.n_ratios
         if isinstance(zeta, str):
-            return Model(n_ratios, 0.75, prior, weights, sample_zeta=True)
-        return Model(n_ratios, float(zeta), prior, weights)
+            return Model(n_ratios, 0.75, prior, weights, sample_zeta=True, q=q)
+        return Model(n_ratios, float(zeta), prior, weights, q=q)
 
-    def _check_same(self, data: Data, model: Model) -> None:
+    def _check_same(self, data: Data, layout: list[Any]) -> None:
         old, new = self._data.statistics, data.statistics
         if old.shape != new.shape or old.device != new.device or not torch.allclose(old, new):
             raise ValueError("warm_start runs the same chains on, so it needs the same data and device.")
-        posterior = self._posterior
-        if model != posterior.model or data.neighbors.shape != self._data.neighbors.shape:
+        if layout != self._layout:
             raise ValueError("warm_start runs the same chains on, so only their length may be changed.")
 
     def _segments(self, sampler: Sampler, most: int) -> Tensor:
@@ -157,21 +161,36 @@ class BayesianMixture(MixtureEstimator):
             return labels.new_zeros(len(data.statistics))
         return labels[data.nearest_in_sample(rows, points, group)]
 
-    def _summarise(self, X: ArrayLike, data: Data, draws: Draws) -> None:
-        tail = (1 - self.confidence) / 2
-        levels = data.statistics.new_tensor([0.5, tail, 1 - tail])
-        quantiles = (
-            draws.traces["dimensions"].flatten(0, 1).quantile(levels, dim=0, interpolation="nearest").T
+    def _sample_segments(self, sampler: Sampler, model: Model, most: int) -> Posterior:
+        """Sample with the held-out segments, less any that do not hold their own among all the points."""
+        segments = self._segments(sampler, most)
+        while True:
+            posterior = sampler.start(model, int(segments.max()) + 1, segments)
+            visits = posterior.draws.visits
+            sizes = visits.max(1).indices.bincount(minlength=visits.shape[1])
+            if len(sizes) == 1 or sizes.min() >= FEWEST_POINTS:
+                return posterior
+            segments = visits[:, sizes >= min(FEWEST_POINTS, int(sizes.max()))].max(1).indices
+
+    def _quantiles(self, draws: Draws) -> tuple[Tensor, Tensor]:
+        """The median and the interval of the dimension: ``(segments, 3)``, and ``(points, 3)``."""
+        dimensions, tail = draws.traces["dimensions"].flatten(0, 1), (1 - self.confidence) / 2
+        levels, certain = (
+            dimensions.new_tensor([0.5, tail, 1 - tail]),
+            torch.eye(dimensions.shape[1]).to(draws.visits),
         )
+        return point_quantiles(certain, dimensions, levels), point_quantiles(
+            draws.probabilities(), dimensions, levels
+        )
+
+    def _summarise(self, X: ArrayLike, data: Data) -> None:
+        draws, last = self._posteriors[0].draws, self._posteriors[-1].draws
+        quantiles, per_point = self._quantiles(draws)
         order = quantiles[:, 0].where(draws.used(), math.inf).argsort(stable=True)
-        traces = {
-            name: trace[..., order] if trace.ndim == 3 else trace for name, trace in draws.traces.items()
-        }
-        probabilities = (draws.visits / draws.visits.sum(1, keepdim=True))[:, order]
-        per_point = point_quantiles(probabilities, traces["dimensions"].flatten(0, 1), levels)
+        traces = last.traces | {name: draws.traces[name][..., order] for name in ("dimensions", "weights")}
+        probabilities, length = draws.probabilities()[:, order], min(len(draws), len(last))
         occupied = traces["n_occupied"].flatten().bincount().tolist()
-        more_per_point, more = self._extras(data, order)
-        self.converged_, self.n_iter_ = draws.converged(), self._posterior.n_sweeps
+        more_per_point, more = self._extras(data, probabilities.max(1).indices)
         self._publish(
             X,
             data,
@@ -180,15 +199,20 @@ class BayesianMixture(MixtureEstimator):
             dimensions=quantiles[order, 0],
             intervals=quantiles[order, 1:],
             weights=traces["weights"].mean((0, 1)),
-            draws=traces,
+            # Two runs may differ in length, and ArviZ takes traces of one.
+            draws={
+                name: trace[:, :: trace.shape[1] // length][:, -length:] for name, trace in traces.items()
+            },
             rhat={name: rhat(trace) for name, trace in traces.items()},
             ess={name: effective_size(trace) for name, trace in traces.items()},
             n_components_distribution={n: count / sum(occupied) for n, count in enumerate(occupied) if count},
+            converged=all(posterior.draws.converged() for posterior in self._posteriors),
+            n_iter=max(posterior.n_sweeps for posterior in self._posteriors),
             **more,
         )
 
     def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
-        data, posterior = self._data, self._posterior
+        data, posterior = self._data, self._posteriors[0]
         q = data.neighbors.shape[1]
         # An edge comes back from each neighbour that would count the new point among its own.
         edges = 1 + (lengths[:, :q] < data.radii[indices[:, :q]]).float()
@@ -215,7 +239,7 @@ class BayesianMixture(MixtureEstimator):
                     f"rows must be a list of row numbers below {n_rows}, or a mask of that length."
                 )
             points = points[chosen.long()]
-        return self._output(coclustering(self._posterior.draws.labellings.flatten(0, 1)[:, points]))
+        return self._output(coclustering(self._posteriors[-1].draws.labellings.flatten(0, 1)[:, points]))
 
 
 def check_components(value: Any, name: str) -> int:

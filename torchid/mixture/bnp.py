@@ -4,21 +4,21 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from torchid.dimension.base import TIE
 from torchid.inputs import check_number
 from torchid.mixture.bayesian import BayesianMixture, check_components
 from torchid.mixture.data import Data
 from torchid.mixture.graph import segment_sums
-from torchid.mixture.model import PUBLISHED_Q, Model
+from torchid.mixture.model import POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.priors import StickBreaking
 from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler
 from torchid.mixture.summaries import Binder
 
-# Components that the chains start with beyond the segments, and empty ones after those.
-_SPARE_GROUPS, _SPARE_STICKS = 3, 6
+# The fewest groups that the chains start with, and the empty components after those.
+_FIRST_GROUPS, _SPARE_STICKS = 3, 4
 # The truncation binds if it leaves no component empty in more than this share of the draws.
 _MOST_FULL_DRAWS = 0.01
 
@@ -28,31 +28,35 @@ class BNPHidalgo(BayesianMixture):
     """Hidalgo's published neighbour term with a Dirichlet process on the dimensions.
 
     That term rewards any clean cut of the neighbour graph, so its groups follow clusters as well as
-    dimensions. ``partition_`` holds those groups, and ``labels_`` joins the ones that lie in the same
-    segment on held-out ratios. The dimensions and probabilities are those of the joined segments.
+    dimensions. ``partition_`` holds those groups, and ``labels_`` joins them into the segments that differ
+    on held-out ratios. The segments' borders, dimensions and probabilities come from the size-neutral
+    model, as in `Hidalgo`, because the published term pads small segments with their neighbours' points.
 
     Args:
-        q: the neighbours of each point in the neighbour term.
+        q: the neighbours of each point in the published term.
         zeta: its strength in ``[0.5, 1)``, or ``"sample"``.
         concentration: of the Dirichlet process, or ``"sample"`` under the Gamma ``concentration_prior``.
         concentration_prior: that prior's shape and rate.
         truncation: the number of sticks. By default it doubles until one stays empty.
+        max_components: the most segments; the groups have no limit.
 
     Attributes:
-        partition_: ``(rows,)`` groups that minimise Binder's loss, the largest first.
+        partition_: ``(rows,)`` groups that minimise Binder's loss within the segments, the largest first.
         group_dimensions_: ``(groups,)`` the likeliest dimension of each.
+        group_dimension_pw_: ``(rows,)`` posterior medians under the Dirichlet process, before any joining.
         truncation_: the number of sticks used.
 
     See `BayesianMixture` and `MixtureEstimator` for the other settings and results.
     """
 
-    q: int = PUBLISHED_Q
-    zeta: float | str = 0.75
+    q: int = 4
+    zeta: float | str = 0.68
     concentration: float | str = "sample"
-    concentration_prior: tuple[float, float] = (1.0, 1.0)
+    concentration_prior: tuple[float, float] = (1.0, 10.0)
     truncation: int | None = None
+    max_components: int = 10
 
-    _merges: ClassVar[bool] = True
+    _least_q: ClassVar[int] = POTTS_Q
 
     def _neighbor_term(self) -> tuple[int, float | str, StickBreaking]:
         if self.truncation is not None:
@@ -68,36 +72,34 @@ class BNPHidalgo(BayesianMixture):
         shape, rate = (check_number(value, "concentration_prior") for value in self.concentration_prior)
         return self.q, self.zeta, StickBreaking(shape / rate, (shape, rate))
 
-    def _sample(self, sampler: Sampler, model: Model) -> Posterior:
-        segments = self._segments(sampler, min(self.truncation or MAX_COMPONENTS, 32))
-        n_groups = int(segments.max()) + 1 + _SPARE_GROUPS
+    def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
+        neutral = Model(model.n_ratios, POTTS_ZETA, model.dimension)
+        segments = self._sample_segments(
+            sampler, neutral, check_components(self.max_components, "max_components")
+        )
+        n_groups = max(segments.n_components, _FIRST_GROUPS)
         width = self.truncation or n_groups + _SPARE_STICKS
+        labels = segments.draws.visits.max(1).indices.clamp(max=width - 1)
         while True:
-            posterior = sampler.start(model, width, segments, min(n_groups, width))
-            full = float((posterior.draws.traces["n_occupied"] == width).double().mean())
-            if full <= _MOST_FULL_DRAWS:
-                return posterior
-            if self.truncation or width == MAX_COMPONENTS:
-                warnings.warn(
-                    f"The truncation of {width} is too small: {full:.0%} of the draws use every component.",
-                    ConvergenceWarning,
-                    stacklevel=3,
-                )
-                return posterior
+            groups = sampler.start(model, width, labels, min(n_groups, width))
+            full = float((groups.draws.traces["n_occupied"] == width).double().mean())
+            if full <= _MOST_FULL_DRAWS or self.truncation or width == MAX_COMPONENTS:
+                break
             n_groups, width = width, min(2 * width, MAX_COMPONENTS)
+        if full > _MOST_FULL_DRAWS:
+            message = f"The truncation of {width} is too small: {full:.0%} of the draws use every component."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return [segments, groups]
 
-    def _extras(self, data: Data, order: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        posterior = self._posterior
-        partition = Binder(posterior.draws.labellings.flatten(0, 1)).minimise()
-        sizes = partition.bincount()
-        visits = [
-            segment_sums(column.double(), partition, len(sizes)) for column in posterior.draws.visits.T[order]
-        ]
+    def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        groups = self._posteriors[-1]
+        partition = Binder(groups.draws.labellings.flatten(0, 1), labels).minimise()
+        sizes, prior = partition.bincount(), groups.model.dimension
         dimensions = data.n_ratios * sizes / segment_sums(data.statistics, partition, len(sizes))
         return (
-            {"partition": partition, "labels": torch.stack(visits).argmax(0)[partition]},
+            {"partition": partition, "group_dimension_pw": self._quantiles(groups.draws)[1][:, 0]},
             {
-                "group_dimensions": dimensions.clamp(max=min(posterior.model.dimension.upper, 1e9)),
-                "truncation": posterior.n_components,
+                "group_dimensions": dimensions.clamp(max=min(prior.upper, 1 / TIE)),
+                "truncation": groups.n_components,
             },
         )

@@ -9,8 +9,12 @@ from torch import Tensor
 from torchid.dimension.base import check_ties
 from torchid.dimension.ratios import ratio_statistic
 from torchid.distributed import Group, gather_objects, gather_rows, rank
-from torchid.inputs import ArrayLike, Device, as_points, as_tensor, float_type
+from torchid.inputs import ArrayLike, Device, as_points, as_tensor, check_count, float_type
+from torchid.mixture.model import N_RATIOS
 from torchid.neighbors import Neighbors, Space, knn, neighborhood, search
+
+# In few points, more ratios would reach across much of the data and read too low a dimension.
+_POINTS_PER_RATIO = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +88,7 @@ def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
 
 def read_data(
     X: ArrayLike | Neighbors,
-    n_ratios: int,
+    n_ratios: int | None,
     q: int,
     metric: str,
     period: ArrayLike | None,
@@ -93,12 +97,14 @@ def read_data(
     name: str,
 ) -> tuple[Data, Tensor]:
     """Search ``X``, with fewer ratios and neighbours if the points run out. Also returns it as a tensor."""
-    k = max(n_ratios + 1, q)
+    k = max((N_RATIOS if n_ratios is None else check_count(n_ratios, "n_ratios")) + 1, q)
     hood = neighborhood(X, k, min_k=2, metric=metric, period=period, device=device, process_group=group)
     if hood.source.ndim != 2:
         raise ValueError(
             f"{name} takes one cloud of shape (points, features); got {tuple(hood.source.shape)}."
         )
+    if n_ratios is None:
+        n_ratios = min(max(int(hood.n_points) // _POINTS_PER_RATIO, 1), N_RATIOS)
     lengths = hood.distances[:, : n_ratios + 1]
     check_ties(name, lengths, hood.valid, group)
     points = hood.source.detach()

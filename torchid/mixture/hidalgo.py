@@ -63,31 +63,24 @@ class Hidalgo(BayesianMixture):
             )
         return q if self.q is None else self.q, zeta if self.zeta is None else self.zeta, weights
 
-    def _sample(self, sampler: Sampler, model: Model) -> Posterior:
+    def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
         n_points = len(sampler.data.statistics)
         if self.n_components == "bic":
             counts = range(1, min(self.max_components, n_points) + 1)
             fits = {count: self._sample_count(sampler, model, count) for count in counts}
             self.scores_ = {count: _bic(sampler.data, fit) for count, fit in fits.items()}
-            return fits[min(counts, key=self.scores_.__getitem__)]
+            return [fits[min(counts, key=self.scores_.__getitem__)]]
         if not isinstance(self.n_components, str):
             if self.n_components > n_points:
                 raise ValueError(f"n_components={self.n_components} exceeds the {n_points} distinct points.")
-            return self._sample_count(sampler, model, int(self.n_components))
-        segments = self._segments(sampler, self.max_components)
-        while True:
-            posterior = sampler.start(model, int(segments.max()) + 1, segments)
-            if posterior.draws.used().all():
-                return posterior
-            # A segment of the sample that does not hold its own among all the points is dropped.
-            segments = posterior.draws.visits.max(1).indices.unique(return_inverse=True)[1]
+            return [self._sample_count(sampler, model, int(self.n_components))]
+        return [self._sample_segments(sampler, model, self.max_components)]
 
     def _sample_count(self, sampler: Sampler, model: Model, count: int) -> Posterior:
-        segments = self._segments(sampler, count if self.init == "informed" else 1)
-        return sampler.start(model, count, segments)
+        return sampler.start(model, count, self._segments(sampler, count if sampler.informed else 1))
 
-    def _extras(self, data: Data, order: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return {}, {"bic": _bic(data, self._posterior)}
+    def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        return {}, {"bic": _bic(data, self._posteriors[0])}
 
 
 def _bic(data: Data, posterior: Posterior) -> float:

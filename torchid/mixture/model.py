@@ -37,6 +37,8 @@ class Model:
     dimension: DimensionPrior
     weights: Dirichlet | StickBreaking | None = None
     sample_zeta: bool = False
+    q: int | None = None
+    """How many of each point's neighbours the term uses; by default, all that were found."""
 
     @property
     def coupling(self) -> float:

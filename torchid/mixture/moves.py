@@ -1,8 +1,4 @@
-"""Exact moves that relabel whole regions, which a sweep can only erode from their borders.
-
-Each edge whose ends share a label becomes a bond with probability ``1 - exp(-J)`` (Swendsen and Wang).
-Given the bonds, the edges drop out of the density and each bonded cluster has one free label.
-"""
+"""Exact moves that relabel whole regions, which a sweep can only erode from their borders."""
 
 import torch
 from torch import Tensor
@@ -15,7 +11,11 @@ _LARGEST = 6
 
 
 def flip_clusters(chains: Chains) -> None:
-    """Draw the bonds, relabel the clusters, and draw the parameters again."""
+    """Draw bonds, relabel the bonded clusters, and draw the parameters again.
+
+    Each edge whose ends share a label becomes a bond with probability ``1 - exp(-J)`` (Swendsen and Wang).
+    Given the bonds, the edges drop out of the density and each cluster has one free label.
+    """
     if len(chains.counts) == 1:
         return
     labels = chains.labels()

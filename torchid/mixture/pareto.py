@@ -10,17 +10,16 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from torchid.dimension.base import TIE
-from torchid.distributed import Group
+from torchid.distributed import Group, gather_rows, together
 from torchid.inputs import ArrayLike, check_count, check_number
 from torchid.memory import require
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.graph import segment_sums
 from torchid.replay import Replay
+from torchid.sampling import make_generator
 
 # EM sees the statistics in bins of this relative width, so its cost does not grow with the data.
 _BIN_WIDTH = 1 / 128
-# Each start spreads the log dimensions over this range around the pooled estimate.
-_SPREADS = (0.3, 1.0, 2.0)
 _STEPS_PER_CHECK = 5
 
 
@@ -33,24 +32,26 @@ def log_joint(parameters: Tensor, statistics: Tensor, n_ratios: int) -> Tensor:
     return torch.addcmul(log_weights + n_ratios * log_dimensions, log_dimensions.exp(), statistics, value=-1)
 
 
+def _bin(statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean statistic in each bin, and its share of the points."""
+    steps = (statistics.clamp(min=TIE**2).log() / _BIN_WIDTH).round()
+    _, bins, sizes = steps.unique(return_inverse=True, return_counts=True)
+    return segment_sums(statistics, bins, len(sizes)) / sizes, sizes.double() / len(statistics)
+
+
 class EM:
     """Accelerated EM (SQUAREM) from several starts at once. No `step` lowers the likelihood.
 
-    ``statistics`` and their ``shares`` are ``(values,)``, and no dimension exceeds ``upper``.
+    ``statistics`` and their ``shares`` are ``(values,)``, and no dimension exceeds ``upper``. The starts are
+    ``(starts, components)`` log ratios of the dimensions to the pooled estimate.
     """
 
     def __init__(
-        self, statistics: Tensor, shares: Tensor, n_ratios: int, n_components: int, upper: float
+        self, statistics: Tensor, shares: Tensor, n_ratios: int, upper: float, starts: Tensor
     ) -> None:
-        self.statistics, self.shares, self.n_ratios, self.log_upper = (
-            statistics,
-            shares,
-            n_ratios,
-            math.log(upper),
-        )
-        positions = (torch.arange(n_components).to(statistics) + 0.5) / n_components - 0.5
-        log_dimensions = (n_ratios / (statistics * shares).sum()).log().clamp(max=self.log_upper)
-        log_dimensions = log_dimensions + 2 * statistics.new_tensor(_SPREADS)[:, None] * positions
+        self.statistics, self.shares, self.n_ratios = statistics, shares, n_ratios
+        self.log_upper = math.log(upper)
+        log_dimensions = starts + (n_ratios / (statistics * shares).sum()).log().clamp(max=self.log_upper)
         self.parameters = self._feasible(torch.stack([torch.zeros_like(log_dimensions), log_dimensions], 1))
         self.log_likelihood = torch.full_like(log_dimensions[:, 0], -math.inf)
         """``(starts,)`` per point, a plain EM step before the present parameters."""
@@ -89,6 +90,7 @@ class ParetoMixture(MixtureEstimator):
     Args:
         n_components: their number, or ``"bic"`` to take the lowest ``bic_`` up to ``max_components``.
         n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
+        n_init: the random starts, which run as one batch.
         tol: EM stops when five iterations add less than this to the log likelihood per point.
         max_iter: the most iterations.
 
@@ -98,48 +100,37 @@ class ParetoMixture(MixtureEstimator):
         scores_: ``bic_`` for each number of components that was fitted.
         dimension_pw_: ``(rows,)`` the dimensions averaged by each row's probabilities.
 
-    See `MixtureEstimator` for the other settings and results. The fit draws no random numbers.
+    See `MixtureEstimator` for the other settings and results.
     """
 
     n_components: int | str = 2
     _: KW_ONLY
     max_components: int = 5
     n_ratios: int = 1
+    n_init: int = 6
     tol: float = 1e-7
     max_iter: int = 1000
 
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
         """Fit ``(points, features)`` data, or a `torchid.Neighbors`; in a process group, this rank's rows."""
-        if self.n_components == "bic":
-            counts = range(1, check_count(self.max_components, "max_components") + 1)
-        else:
-            count = check_count(self.n_components, "n_components, unless it is 'bic',")
-            counts = range(count, count + 1)
-        check_count(self.max_iter, "max_iter")
-        check_number(self.tol, "tol")
+        with together(process_group):
+            counts = self._counts()
         data = self._read(X, self.n_ratios, 1, process_group)
-        statistics, n_points = data.statistics, len(data.statistics)
-        require(32 * counts[-1] * max(n_points, 10_000), f"{counts[-1]:,} components", statistics.device)
-        _, bins, sizes = (
-            (statistics.clamp(min=TIE**2).log() / _BIN_WIDTH)
-            .round()
-            .unique(return_inverse=True, return_counts=True)
-        )
-        binned = segment_sums(statistics, bins, len(sizes)) / sizes, sizes.double() / n_points
-        fits = {
-            count: self._maximise(EM(*binned, data.n_ratios, count, min(data.ambient, 1 / TIE)))
-            for count in counts
-        }
-        evidence = {
-            count: float(log_joint(fit[0], statistics, data.n_ratios).logsumexp(0).sum())
-            for count, fit in fits.items()
-        }
+        statistics, n_points, device = data.statistics, len(data.statistics), data.statistics.device
+        binned = _bin(statistics)
+        n_bytes = 32 * counts[-1] * max(n_points, self.n_init * len(binned[0]))
+        require(n_bytes, f"{counts[-1]:,} components from {self.n_init:,} starts", device)
+        generator, fits, evidence = make_generator(self.random_state, device), {}, {}
+        for count in counts:
+            starts = torch.randn(1, self.n_init, count, generator=generator, device=device).double()
+            starts = gather_rows(starts, process_group)[0]
+            fits[count] = self._maximise(EM(*binned, data.n_ratios, min(data.ambient, 1 / TIE), starts))
+            evidence[count] = float(log_joint(fits[count][0], statistics, data.n_ratios).logsumexp(0).sum())
         scores = {count: (2 * count - 1) * math.log(n_points) - 2 * evidence[count] for count in counts}
         best = min(counts, key=scores.__getitem__)
         parameters, n_iter, converged = fits[best]
         probabilities = log_joint(parameters, statistics, data.n_ratios).softmax(0).T
-        weights, dimensions = parameters.exp()
-        dimensions = dimensions.clamp(max=data.ambient)
+        weights, dimensions = parameters[0].exp(), parameters[1].exp().clamp(max=data.ambient)
         self._publish(
             X,
             data,
@@ -154,22 +145,30 @@ class ParetoMixture(MixtureEstimator):
             n_iter=n_iter,
         )
         if not converged:
-            warnings.warn(
-                f"EM did not converge in max_iter={self.max_iter} iterations.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            message = f"EM did not converge in max_iter={self.max_iter} iterations."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
+
+    def _counts(self) -> range:
+        """Check the settings. Returns the numbers of components to fit."""
+        check_count(self.n_init, "n_init")
+        check_count(self.max_iter, "max_iter")
+        check_number(self.tol, "tol")
+        if self.n_components == "bic":
+            return range(1, check_count(self.max_components, "max_components") + 1)
+        count = check_count(self.n_components, "n_components, unless it is 'bic',")
+        return range(count, count + 1)
 
     def _maximise(self, em: EM) -> tuple[Tensor, int, bool]:
         """The best start's parameters by rising dimension, the iterations, and whether they converged."""
         step, best, converged = Replay(em.step, em.statistics.device), -math.inf, False
-        for n_iter in range(1, self.max_iter + 1):
+        n_iter = 0
+        while n_iter < self.max_iter and not converged:
             step()
+            n_iter += 1
             if n_iter % _STEPS_PER_CHECK == 0:
                 before, best = best, float(em.log_likelihood.max())
-                if converged := best - before < self.tol:
-                    break
+                converged = best - before < self.tol
         parameters = em.parameters[em.log_likelihood.argmax()]
         return parameters[:, parameters[1].argsort(stable=True)], n_iter, converged
 

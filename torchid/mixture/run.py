@@ -11,6 +11,7 @@ from torch import Tensor
 from torchid.distributed import Group, gather_rows, total
 from torchid.mixture.diagnostics import settled
 from torchid.mixture.moves import flip_clusters
+from torchid.mixture.priors import StickBreaking
 from torchid.mixture.sweep import Chains
 from torchid.replay import Replay
 
@@ -49,19 +50,27 @@ class Draws:
             parts.append(part.labellings[:, :: math.ceil(part.labellings.shape[1] / share)])
         return Draws(traces, self.visits + later.visits, torch.cat(parts, 1))
 
+    def probabilities(self) -> Tensor:
+        """``(points, segments)``."""
+        return self.visits / self.visits.sum(1, keepdim=True)
+
     def used(self) -> Tensor:
         """``(segments,)``, true for those that are the likeliest of some point."""
         return self.visits.max(1).indices.bincount(minlength=self.visits.shape[1]) > 0
 
     def converged(self) -> bool:
-        """Whether the chains agree on the dimension and the size of every segment that holds a point."""
-        checks = [
-            settled(self.traces["dimensions"].log(), _TOLERANCE)[self.used()],
-            settled(self.traces["weights"], _TOLERANCE),
-        ]
-        if "zeta" in self.traces:
-            checks.append(settled(self.traces["zeta"], _TOLERANCE)[None])
-        return bool(torch.cat(checks).all())
+        """Whether the chains agree on zeta, and on the size and dimension of every segment.
+
+        A Dirichlet process has no lasting components, and may cut one manifold anywhere, so there they must
+        agree on the distribution of the dimension over the points instead.
+        """
+        names = ("zeta", "log_dimension_mean", "log_dimension_variance")
+        checks = [settled(self.traces[name], _TOLERANCE) for name in names if name in self.traces]
+        if "log_dimension_mean" not in self.traces:
+            weights, logs = self.traces["weights"], self.traces["dimensions"].log()
+            # The dimension of a small segment is known, and needed, less closely.
+            checks += [settled(weights, _TOLERANCE), settled(logs * weights.mean((0, 1)).sqrt(), _TOLERANCE)]
+        return all(check.all() for check in checks)
 
 
 def _labellings_per_chain(n_chains: int, n_points: int) -> int:
@@ -71,13 +80,11 @@ def _labellings_per_chain(n_chains: int, n_points: int) -> int:
 class Run:
     """Advances this rank's chains, and pools their draws with those of the other ranks.
 
-    Components are matched to the ``(points,)`` labels ``pivot`` by their overlap: one to one, or with
-    ``merge`` each to the segment that holds most of it.
+    Each chain's components are matched, by their overlap, to those of the ``(points,)`` labels ``pivot``.
     """
 
-    def __init__(self, chains: Chains, pivot: Tensor, merge: bool, group: Group, bar: Any) -> None:
-        self.chains, self.pivot, self.merge, self.group, self.bar = chains, pivot, merge, group, bar
-        self.n_segments = int(pivot.max()) + 1 if merge else len(chains.counts)
+    def __init__(self, chains: Chains, pivot: Tensor, group: Group, bar: Any) -> None:
+        self.chains, self.pivot, self.group, self.bar = chains, pivot, group, bar
         self.n_sweeps = 0
         self._sweep = Replay(chains.sweep, pivot.device, chains.generator)
 
@@ -97,8 +104,7 @@ class Run:
 
     def repivot(self) -> None:
         """Match later draws to the present labels of the first chain."""
-        if not self.merge:
-            self.pivot = gather_rows(self.labels()[:1], self.group)[0]
+        self.pivot = gather_rows(self.labels()[:1], self.group)[0]
 
     def labels(self) -> Tensor:
         """``(chains, points)`` present labels, in the points' original order."""
@@ -107,13 +113,13 @@ class Run:
     def keep(self, n_draws: int, thin: int) -> Draws:
         """Keep every ``thin``-th of the next ``n_draws * thin`` sweeps."""
         chains = self.chains
-        n_points, _, n_chains = chains.members.shape
+        n_points, n_segments, n_chains = chains.members.shape
         all_chains = int(total(torch.tensor(n_chains, device=self.pivot.device), self.group))
         stride = math.ceil(n_draws / _labellings_per_chain(all_chains, n_points))
         pivot = self.pivot[chains.graph.order]
-        visits = chains.members.new_zeros(self.n_segments, n_points)
+        visits = chains.members.new_zeros(n_segments, n_points)
         recent = torch.zeros_like(chains.members)
-        states, merged, labellings, first = [], [], [], 0
+        states, matched, labellings, first = [], [], [], 0
         for draw in range(n_draws):
             self.burn(thin)
             recent += chains.members
@@ -125,10 +131,10 @@ class Run:
                 # The visits are small whole numbers, which a product of any precision keeps exact.
                 visits += matching.flatten(1).float() @ recent.flatten(1).T
                 totals = chains.unpack(torch.stack(states[first:]))[0]
-                merged.append(torch.einsum("skc,tjkc->jcts", matching, totals))
+                matched.append(torch.einsum("skc,tjkc->jcts", matching, totals))
                 recent.zero_()
                 first = draw + 1
-        traces = self._traces(torch.stack(states), *torch.cat(merged, 2))
+        traces = self._traces(torch.stack(states), *torch.cat(matched, 2))
         return Draws(
             {name: gather_rows(trace.contiguous(), self.group) for name, trace in traces.items()},
             total(visits.T[chains.graph.position], self.group),
@@ -143,29 +149,30 @@ class Run:
         self._sweep()
 
     def _match(self, recent: Tensor, pivot: Tensor) -> Tensor:
-        """``(segments, components, chains)``, 1 where a component counts towards a segment."""
-        segments = torch.arange(self.n_segments, device=pivot.device)
+        """``(segments, components, chains)``, 1 where a component is a segment of the pivot."""
+        segments = torch.arange(recent.shape[1], device=pivot.device)
         overlap = ((segments[:, None] == pivot).float() @ recent.flatten(1)).unflatten(1, recent.shape[1:])
-        if self.merge:
-            chosen = overlap.max(0).indices
-        else:
-            costs = -overlap.permute(2, 1, 0).cpu().numpy()
-            chosen = pivot.new_tensor([linear_sum_assignment(cost)[1].tolist() for cost in costs]).T
+        costs = -overlap.permute(2, 1, 0).cpu().numpy()
+        chosen = pivot.new_tensor([linear_sum_assignment(cost)[1].tolist() for cost in costs]).T
         return (segments[:, None, None] == chosen).double()
 
     def _traces(self, states: Tensor, counts: Tensor, sums: Tensor) -> dict[str, Tensor]:
         """From the chains' states and the segments' ``(chains, draws, segments)`` totals."""
         model = self.chains.model
-        totals, coupling, concentration = self.chains.unpack(states)
-        # Given the labels, a dimension depends on its segment's totals alone, also where that is a union.
-        dimensions = model.dimension.draw(counts * model.n_ratios, sums, self.chains.generator)
+        _, coupling, concentration = self.chains.unpack(states)
+        weights = counts / counts.sum(-1, keepdim=True)
         traces = {
-            "dimensions": dimensions,
-            "weights": counts / counts.sum(-1, keepdim=True),
-            "n_occupied": (totals[:, 0] > 0).sum(1).T,
+            # Given the labels a dimension depends on its segment's totals alone, so it need not be recorded.
+            "dimensions": model.dimension.draw(counts * model.n_ratios, sums, self.chains.generator),
+            "weights": weights,
+            "n_occupied": (counts > 0).sum(-1),
         }
         if model.sample_zeta:
             traces["zeta"] = coupling.T.sigmoid()
-        if getattr(model.weights, "hyperprior", None):
-            traces["concentration"] = concentration.T
+        if isinstance(model.weights, StickBreaking):
+            logs = traces["dimensions"].log()
+            traces["log_dimension_mean"] = mean = (weights * logs).sum(-1)
+            traces["log_dimension_variance"] = (weights * (logs - mean[..., None]).square()).sum(-1)
+            if model.weights.hyperprior is not None:
+                traces["concentration"] = concentration.T
         return traces

@@ -21,7 +21,9 @@ MAX_COMPONENTS = 256
 """Labellings are kept as bytes."""
 _FEWEST_DRAWS = 4
 # An adaptive run first keeps draws worth this many label updates in a chain, within these limits.
-_FIRST_UPDATES, _FIRST_DRAWS = 500_000, (100, 500)
+_FIRST_UPDATES, _FIRST_DRAWS = 400_000, (100, 250)
+# Below this many labels in all chains together, a sweep's time is the overhead of its calls.
+_FREE_LABELS, _CHAINS = 4000, (4, 16)
 _BYTES_PER_CELL = 24
 
 
@@ -29,19 +31,18 @@ _BYTES_PER_CELL = 24
 class Schedule:
     """How long to run. Without ``n_sweeps`` the length adapts, up to ``max_sweeps``."""
 
-    n_chains: int
+    n_chains: int | None
     n_sweeps: int | None
     burn_in: int | None
     thin: int
     max_sweeps: int
 
     def __post_init__(self) -> None:
-        for name in ("n_chains", "thin", "max_sweeps"):
-            check_count(getattr(self, name), name)
-        if self.n_sweeps is not None:
-            check_count(self.n_sweeps, "n_sweeps")
-        if self.burn_in is not None:
-            check_count(self.burn_in, "burn_in", 0)
+        check_count(self.thin, "thin")
+        check_count(self.max_sweeps, "max_sweeps")
+        for name, least in (("n_chains", 1), ("n_sweeps", 1), ("burn_in", 0)):
+            if getattr(self, name) is not None:
+                check_count(getattr(self, name), name, least)
         name, length = (
             ("max_sweeps", self.max_sweeps) if self.n_sweeps is None else ("n_sweeps", self.n_sweeps)
         )
@@ -93,12 +94,11 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """Samples models of one data set. With ``merge``, components are summed into the given segments."""
+    """Samples models of one data set."""
 
     data: Data
     schedule: Schedule
     informed: bool
-    merge: bool
     generator: torch.Generator
     group: Group
     progress: bool | None
@@ -111,7 +111,8 @@ class Sampler:
         They start from variations of the ``(points,)`` ``segments`` if the sampler is ``informed``.
         """
         data, n_ranks = self.data, world_size(self.group)
-        numbers = range(rank(self.group), max(self.schedule.n_chains, n_ranks), n_ranks)
+        n_chains = self.schedule.n_chains or min(max(_FREE_LABELS // len(segments), _CHAINS[0]), _CHAINS[1])
+        numbers = range(rank(self.group), max(n_chains, n_ranks), n_ranks)
         cells = len(segments) * n_components * len(numbers)
         what = f"{len(numbers):,} chains of {n_components} components on {len(segments):,} points"
         require(_BYTES_PER_CELL * cells, what, segments.device)
@@ -137,7 +138,7 @@ class Sampler:
     def _chains(self, model: Model, n_components: int, labels: Tensor, generator: torch.Generator) -> Chains:
         data = self.data
         # One component has no labels to draw, and needs no colours.
-        graph = colour_graph(data.neighbors, generator, colours=n_components > 1)
+        graph = colour_graph(data.neighbors[:, : model.q], generator, colours=n_components > 1)
         statistics = data.statistics * (model.n_ratios / data.n_ratios)
         return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator)
 
@@ -147,7 +148,7 @@ class Sampler:
         n_bytes = 8 * n_draws * len(chains.state.flatten()) * 64
         require(n_bytes, f"{n_draws:,} draws", pivot.device)
         with progress_bar(schedule.n_sweeps, "Sweeps", self.progress) as bar:
-            run = Run(chains, pivot, self.merge, self.group, bar)
+            run = Run(chains, pivot, self.group, bar)
             run.burn(burn_in)
             if schedule.n_sweeps is None:
                 draws = run.adapt(n_draws, schedule.thin, schedule.max_sweeps)

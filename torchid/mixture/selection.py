@@ -23,10 +23,11 @@ from torchid.mixture.sweep import Chains
 from torchid.neighbors import Space, search
 
 SAMPLE_SIZE = 10_000
+FEWEST_POINTS = N_RATIOS + 4
+"""In a smaller segment the ratios would reach outside it."""
 # Each candidate cuts every segment so far into some pieces, by the statistic smoothed over some steps.
-_CANDIDATES = ((2, 3), (2, 40), (3, 12), (4, 5), (4, 40))
+_CANDIDATES = ((2, 40), (3, 0), (3, 12), (4, 3), (4, 40))
 _ROUNDS, _SWEEPS = 3, 8
-_FEWEST = N_RATIOS + 4
 # The least log ratio of two dimensions: outright, and per share of edges that lead up or down between them.
 _LEAST_RATIO, _PER_LEAK_UP, _PER_LEAK_DOWN = 0.1, 8.0, 1.0
 _LARGEST_OWN_SAMPLE = 2000
@@ -94,23 +95,20 @@ class HeldOut:
         merges the pieces that do not really differ, and keeps the best. It ends when no segment is gained.
         """
         labels = torch.zeros(len(self.points), dtype=torch.int64, device=self.points.device)
-        if len(labels) < 2 * _FEWEST or max_components == 1:
+        if len(labels) < 2 * FEWEST_POINTS or max_components == 1:
             return labels
         self._split_in_halves()
-        best, count = 0.0, 1
-        while True:
+        count, grew = 1, True
+        while grew:
             merged = [(self._merged(fit, max_components), fit) for fit in self._candidates(labels, count)]
-            table, fit = max(merged, key=lambda pair: self._score(pair[0]))
-            if self._score(table) <= best:
-                return labels
-            table = self._confirmed(table, fit, max_components)
-            if (score := self._score(table)) <= best:
-                return labels
-            labels, best, grew = _relabel(table, fit), score, len(table.sums) > count
-            count = len(table.sums)
-            self.scores[count] = score
-            if not grew:
-                return labels
+            grew = False
+            # Scores vary with the labels at the borders by more than a subtle segment adds, so they only
+            # decide between candidates with equally many segments.
+            for table, fit in sorted(merged, key=lambda pair: (-len(pair[0].sums), -self._score(pair[0]))):
+                if len(table.sums) > count and len((table := self._confirmed(table, fit)).sums) > count:
+                    labels, count, grew = _relabel(table, fit), len(table.sums), True
+                    self.scores[count] = self._score(table)
+        return labels
 
     def _split_in_halves(self) -> None:
         first, second = torch.arange(len(self.points), device=self.points.device).tensor_split(2)
@@ -185,7 +183,7 @@ class HeldOut:
             table = table.merge(*divmod(int(losses.argmin()), len(losses)))
         return table
 
-    def _confirmed(self, table: _Table, fit: Tensor, max_components: int) -> _Table:
+    def _confirmed(self, table: _Table, fit: Tensor) -> _Table:
         """Merge successive segments unless their own points, searched alone, differ in dimension too.
 
         Outliers read high only through their neighbours in another segment, and a small sample reads low,
@@ -197,13 +195,13 @@ class HeldOut:
             pairs = (k for k in range(len(rows) - 1) if not self._differ_alone(rows[k], rows[k + 1]))
             if (lower := next(pairs, None)) is None:
                 return table
-            if len(rows[lower]) < _FEWEST and lower:
+            if len(rows[lower]) < FEWEST_POINTS and lower:
                 lower -= int(table.losses()[lower - 1, lower] < table.losses()[lower, lower + 1])
-            table = self._merge_alike(table.merge(lower, lower + 1), max_components)
+            table = self._merge_alike(table.merge(lower, lower + 1), len(rows))
 
     def _differ_alone(self, lower: Tensor, higher: Tensor) -> bool:
         size = min(len(lower), len(higher))
-        if size < _FEWEST:
+        if size < FEWEST_POINTS:
             return False
         samples = higher[: len(higher) // size * size].view(-1, size)[:8]
         low, high = self._own_dimension(lower[None]), self._own_dimension(samples)

@@ -1,5 +1,7 @@
 """Summaries of the posterior that take memory linear in the number of points."""
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -44,21 +46,16 @@ def coclustering(labellings: Tensor) -> Tensor:
 
 
 class Binder:
-    """Binder's loss: the pairs on which a partition disagrees with the ``(draws, points)`` labellings."""
+    """Binder's loss: the pairs on which a partition disagrees with the ``(draws, points)`` labellings.
 
-    def __init__(self, labellings: Tensor) -> None:
-        self.labellings, self.width = labellings, int(labellings.max()) + 1
-        offsets = self.width * torch.arange(len(labellings), dtype=torch.int32, device=labellings.device)
+    Only partitions are considered whose groups each lie within one of the ``(points,)`` ``segments``.
+    """
+
+    def __init__(self, labellings: Tensor, segments: Tensor) -> None:
+        self.labellings, self.segments = labellings, segments
+        self.n_labels, self.n_segments = int(labellings.max()) + 1, int(segments.max()) + 1
+        offsets = self.n_labels * torch.arange(len(labellings), dtype=torch.int32, device=labellings.device)
         self._cells = (labellings.T + offsets).contiguous()
-
-    def _overlaps(self, partition: Tensor) -> Tensor:
-        """``(draws * components, groups)`` points shared by each drawn component and each group."""
-        cells = (self._cells * self.width).add_(partition[:, None].int()).flatten()
-        return cells.bincount(minlength=len(self.labellings) * self.width**2).view(-1, self.width).double()
-
-    def _loss(self, partition: Tensor, overlaps: Tensor) -> float:
-        """Twice the expected loss, up to a constant."""
-        return float(partition.bincount().square().sum() - 2 * overlaps.square().sum() / len(self.labellings))
 
     def minimise(self) -> Tensor:
         """A ``(points,)`` partition, largest group first, that no move of a point to another group improves.
@@ -66,26 +63,41 @@ class Binder:
         It starts from the best of several draws. All points that would gain move at once; if together they
         lose, only the half that gains most moves, and so on.
         """
-        starts = self.labellings[:: max(1, len(self.labellings) // _BINDER_STARTS)].long()
-        partition = min(starts, key=lambda start: self._loss(start, self._overlaps(start)))
-        overlaps = self._overlaps(partition)
+        starts = self.labellings[:: max(1, len(self.labellings) // _BINDER_STARTS)]
+        loss, partition, overlaps = min(map(self._judge, map(self._confine, starts)), key=itemgetter(0))
         while len(movers := self._movers(partition, overlaps)):
-            while True:
-                moved = partition.index_put((movers[:, 0],), movers[:, 1])
-                new_overlaps = self._overlaps(moved)
-                if len(movers) == 1 or self._loss(moved, new_overlaps) < self._loss(partition, overlaps):
-                    break
-                movers = movers[: len(movers) // 2]
-            partition, overlaps = moved, new_overlaps
+            while (trial := self._judge(partition.index_put((movers[:, 0],), movers[:, 1])))[0] >= loss:
+                movers = movers[: (len(movers) + 1) // 2]
+            loss, partition, overlaps = trial
         return partition.bincount().argsort(descending=True, stable=True).argsort()[partition]
+
+    def _confine(self, labelling: Tensor) -> Tensor:
+        """The draw, with points whose component lies mostly elsewhere moved to their segment's largest."""
+        cells = labelling.long() * self.n_segments + self.segments
+        table = cells.bincount(minlength=self.n_labels * self.n_segments).view(self.n_labels, -1)
+        at_home = table.argmax(1)[labelling.long()] == self.segments
+        largest = table.argmax(0)[self.segments] * self.n_segments + self.segments
+        return cells.where(at_home, largest).unique(return_inverse=True)[1]
+
+    def _judge(self, partition: Tensor) -> tuple[int, Tensor, Tensor]:
+        """The loss up to constants, the partition, and its ``(draws * components, groups)`` overlaps."""
+        sizes, n_draws = partition.bincount(), len(self.labellings)
+        cells = (self._cells * len(sizes)).add_(partition[:, None].int()).flatten()
+        overlaps = cells.bincount(minlength=n_draws * self.n_labels * len(sizes)).view(-1, len(sizes))
+        return n_draws * int(sizes.square().sum()) - 2 * int(overlaps.square().sum()), partition, overlaps
 
     def _movers(self, partition: Tensor, overlaps: Tensor) -> Tensor:
         """``(points that would gain, 2)``: each point and its best group, the largest gain first."""
-        sizes, own = partition.bincount(minlength=self.width), partition[:, None]
-        affinity = 2 * embedding_bag(self._cells, overlaps, mode="sum") - len(self.labellings) * sizes
+        sizes, own, n_draws = partition.bincount(), partition[:, None], len(self.labellings)
+        affinity = 2 * embedding_bag(self._cells, overlaps.double(), mode="sum") - n_draws * sizes
         # A point's pair with itself is no part of the loss.
-        current = affinity.gather(1, own)[:, 0] - len(self.labellings)
-        best, target = affinity.masked_fill_(sizes == 0, -torch.inf).scatter_(1, own, -torch.inf).max(1)
+        current = affinity.gather(1, own)[:, 0] - n_draws
+        homes = torch.full_like(sizes, -1).scatter_(0, partition, self.segments)
+        best, target = (
+            affinity.masked_fill_(homes != self.segments[:, None], -torch.inf)
+            .scatter_(1, own, -torch.inf)
+            .max(1)
+        )
         gains, points = (best - current).sort(descending=True, stable=True)
         points = points[gains > 0]
         return torch.stack([points, target[points]], 1)

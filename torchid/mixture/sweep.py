@@ -71,9 +71,9 @@ class Chains:
         """Update everything once, with fixed shapes and without reading from the device."""
         if len(self.counts) > 1:
             self._draw_labels()
+            self._draw_parameters()
         if self.model.sample_zeta:
             self._draw_coupling()
-        self._draw_parameters()
 
     def _draw_parameters(self) -> None:
         # A matrix product would be quicker on the CPU, but would round the statistics under TF32.
@@ -104,7 +104,7 @@ class Chains:
             self._draw_with_sizes(field, uniform, self.size_term)
             return
         for colour in self.graph.colours:
-            logits = field[..., colour.rows].add_(self._nearby(colour), alpha=self.model.coupling)
+            logits = field[..., colour.rows].add(self._nearby(colour), alpha=self.model.coupling)
             self._choose(logits.softmax(0), uniform[:, colour.rows], self._members(colour))
 
     def _draw_with_sizes(self, field: Tensor, uniform: Tensor, size_term: SizeTerm) -> None:
@@ -119,7 +119,7 @@ class Chains:
         state = torch.stack([self.counts, *size_term.with_slope(self.counts, rewards)])
         for colour, threshold in zip(self.graph.colours, thresholds, strict=True):
             counts, value, slope = state
-            logits = field[..., colour.rows].addcmul_(self._nearby(colour), coupling)
+            logits = field[..., colour.rows].addcmul(self._nearby(colour), coupling)
             probabilities = logits.add_(slope.float()[..., None]).softmax(0)
             proposal = torch.empty_like(probabilities)
             self._choose(probabilities, uniform[:, colour.rows], proposal)
@@ -156,10 +156,9 @@ class Chains:
         # Heavy tails cross to a distant mode quickly, and still make steps of the posterior's width.
         scale = 5 / math.sqrt(self.graph.neighbors.numel())
         step = torch.empty_like(self.coupling).cauchy_(sigma=scale, generator=self.generator)
-        proposal, counts = self.coupling + step, self.members.sum(0).double()
-        gain = step * self.agreements()
+        proposal, gain = self.coupling + step, step * self.agreements()
         for sign, coupling in ((1, proposal), (-1, self.coupling)):
-            sizes = self.size_term(counts, self.size_term.rewards(coupling)).sum(0)
+            sizes = self.size_term(self.counts, self.size_term.rewards(coupling)).sum(0)
             gain += sign * (sizes + logsigmoid(coupling) + logsigmoid(-coupling))
         accept = (gain > self._log_uniform(len(gain))) & (proposal > 0)
         self.coupling.copy_(torch.where(accept, proposal, self.coupling))
