@@ -23,7 +23,7 @@ from torchid.inputs import Device, resolve_device
 
 FORMAT_VERSION = 1
 _MANIFEST = "torchid.json"
-_PARTS = ("inputs", "neighbors", "dimension", "mixture", "elastic")
+_PARTS = ("inputs", "neighbors", "dimension", "mixture", "elastic", "nn")
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator)
 
 
