@@ -12,6 +12,7 @@ import time
 import torch
 
 import torchid
+from benchmarks.mixture import sweep_rate
 from torchid.datasets import branching_tree, gaussian_mixture, random_manifold
 
 DEVICE = torch.device("cuda")
@@ -71,11 +72,10 @@ def search(name, n_points, n_features, dimension, target):
 
 
 def sweeps(name, n_points, dimensions, n_chains, target):
-    from benchmarks.mixture import sweep_rate
-
     X, _ = gaussian_mixture(n_points // len(dimensions), dimensions, random_state=0, device=DEVICE)
     torch.cuda.reset_peak_memory_stats()
-    per_second, updates = sweep_rate(X, len(dimensions), n_chains, DEVICE)
+    rate = sweep_rate(X, len(dimensions), n_chains, DEVICE)
+    per_second, updates = rate["sweeps_per_second"], rate["updates_per_second"]
     check = f"{per_second:,.0f} sweeps and {updates:.2e} label updates a second"
     row(name, 1 / per_second, torch.cuda.max_memory_allocated(), target, check=check)
 
