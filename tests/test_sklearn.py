@@ -12,10 +12,22 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import torchid
 from tests.estimators import NAMES, data_for, small
+from torchid.inputs import check_points
 
 TRANSFORMERS = [name for name in NAMES if hasattr(getattr(torchid, name), "transform")]
 # A few sweeps are enough for the contract, but not to converge.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+class HashedBID(torchid.BID):
+    """BID takes bits, and the checks have no way to supply any: this hashes each row to 64 of them."""
+
+    def fit(self, X, y=None):
+        points = check_points(X)
+        waves = np.random.default_rng(0).normal(0, 9, (points.shape[1], 64))
+        super().fit(np.sin(points.double().numpy() @ waves + 0.1) > 0)
+        self._check_features(X, points, reset=True)
+        return self
 
 
 def answer(fitted):
@@ -30,7 +42,7 @@ def test_every_family_is_covered():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_check_estimator(name):
-    results = check_estimator(small(name), on_skip=None, on_fail=None)
+    results = check_estimator(HashedBID() if name == "BID" else small(name), on_skip=None, on_fail=None)
     assert {check["check_name"]: check["exception"] for check in results if check["status"] == "failed"} == {}
     assert sum(check["status"] == "passed" for check in results) >= 35
 

@@ -73,7 +73,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(results):
     page = " ".join(text)
     assert all(words in page for words in [*HOSTILE, "<b>$1$", "<i>kind", "a&b.csv"])
     order = [
-        "intrinsic dimension is about",
+        "intrinsic dimension is",
         "Dimension against scale",
         "Elastic map",
         "Metro map",
@@ -156,6 +156,17 @@ def test_a_part_that_cannot_run_says_why_and_the_others_run(summary_of, run, tmp
     assert summary["quality"]["map"]["variance explained"] > 0.95
     status, out, err = run("estimate", tmp_path / "values.npy")
     assert (status, out, err.count("\n")) == (1, "", 1)
+
+
+def test_corrupt_cells_are_named_and_do_not_take_over_the_map(summary_of, tmp_path):
+    values = PLANE.copy()
+    values[7, 1], values[90, 4] = 512, 9999
+    summary = summary_of("map", values, "--out", tmp_path)
+    assert summary["far_rows"] == [7, 90]
+    assert "9999 in column '5'" in summary["notes"][0]
+    clean = torchid.ElasticMap().fit(np.delete(PLANE, [7, 90], 0))
+    assert summary["map"]["energy"] == pytest.approx(clean.energy_, rel=0.01)
+    assert pd.read_csv(tmp_path / "points.csv")["map_x"].notna().sum() == 400
 
 
 def test_standardize_removes_the_units_and_is_suggested(summary_of):

@@ -5,7 +5,6 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,10 @@ class _Run:
     """One method for each part, which adds to ``result`` and returns its notes."""
 
     def __init__(self, path: Path, table: Table, args: Namespace) -> None:
-        table, self.gaps, self.sample = prepare(table, args.standardize, args.seed)
+        fits = bool({"map", "tree"} & set(COMMANDS[args.command][0]))
+        data = prepare(table, args.standardize, args.seed, fits)
+        table, self.gaps, self.sample = data.table, data.gaps, data.sample
+        self.weights = ~data.far if data.far.any() else None
         self.X, self.args = table.values, args
         self.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         resolve_device(self.device, torch.empty(0))
@@ -90,6 +92,7 @@ class _Run:
             "n_features": len(table.columns),
             "n_rows_with_gaps": 0 if self.gaps is None else int(self.gaps.any(1).sum()),
             "n_gaps": 0 if self.gaps is None else int(self.gaps.sum()),
+            "far_rows": table.rows[data.far].tolist(),
             "label_column": None if table.labels is None else table.labels.name,
             "columns": table.columns,
             "unused_columns": table.unused,
@@ -109,6 +112,7 @@ class _Run:
             "interval": found.interval.tolist(),
             "plateau": bool(found.plateau),
             "method": found.method,
+            "radius": float(found.radius),
             "n_duplicates": int(found.n_duplicates),
             "scales": {name: values.tolist() for name, values in vars(found.scales).items()},
         }
@@ -150,13 +154,17 @@ class _Run:
         model = torchid.ElasticMap(
             self.args.grid, stiffness=self.args.stiffness, device=self.device, random_state=self.args.seed
         )
-        self.result.points[["map_x", "map_y"]] = model.fit_transform(self.X)
+        self.result.points[["map_x", "map_y"]] = model.fit_transform(self.X, sample_weight=self.weights)
         self._keep("map", model, {"shape": list(self.args.grid)})
+        color = "density" if self.shown_labels is None else None
+        self.result.figures["map"] = lambda ax: model.plot(
+            self.X[self.sample], self.shown_labels, color=color, ax=ax
+        )
         return []
 
     def tree(self) -> list[str]:
         nodes = self.args.nodes or min(30, max(2, len(self.X) // 3))
-        model = torchid.PrincipalTree(nodes, device=self.device).fit(self.X)
+        model = torchid.PrincipalTree(nodes, device=self.device).fit(self.X, sample_weight=self.weights)
         if self.args.root is None:
             root = model.graph_distances().max(1).argmax()
         else:
@@ -170,16 +178,20 @@ class _Run:
             "n_leaves": len(model.leaves_),
         }
         self._keep("tree", model, shape | {"root": int(root), "root_class": self.args.root})
+        labels = (
+            self.result.points["branch"].to_numpy()[self.sample]
+            if self.shown_labels is None
+            else self.shown_labels
+        )
+        self.result.figures["tree"] = lambda ax: model.plot(self.X[self.sample], labels, ax=ax)
         return []
 
     def _keep(self, part: str, model: Any, summary: dict[str, Any]) -> None:
-        X = self.X[self.sample]
-        self.projections[part] = model.project(X)
+        self.projections[part] = model.project(self.X[self.sample])
         self.result.summary[part] = summary | {
             "energy": float(model.energy_),
             "converged": bool(model.converged_),
         }
-        self.result.figures[part] = partial(_draw, model, X, self.shown_labels)
 
     def quality(self) -> list[str]:
         X = torch.as_tensor(self.X[self.sample], device=self.device)
@@ -187,8 +199,8 @@ class _Run:
             X, self.projections, self.shown_labels, _NEIGHBORS, (1, 2, 3, 5, 10), random_state=self.args.seed
         )
         self.result.summary["quality"] = table.to_dict()
-        sampled = f"The scores, the map's figure and the tree's use a sample of {len(X):,} points."
-        return [sampled] if len(X) < len(self.X) else []
+        sampled = len(X) + len(self.result.summary["far_rows"]) < len(self.X)
+        return [f"The scores, the map's figure and the tree's use a sample of {len(X):,} points."] * sampled
 
 
 def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
@@ -205,7 +217,3 @@ def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
         # As numbers, class 10 comes after class 9.
         return np.array([label and int(label) for label in labels], dtype=object)
     return labels.to_numpy()
-
-
-def _draw(model: Any, X: np.ndarray, labels: np.ndarray | None, ax: Any) -> Any:
-    return model.plot(X, labels, ax=ax)

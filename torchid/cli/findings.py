@@ -4,6 +4,8 @@ from typing import Any
 
 from torchid.cli.reading.table import count, listing
 
+_UNCERTAIN = 2
+
 
 def findings(summary: dict[str, Any]) -> dict[str, str]:
     """A few sentences for each part that was asked for."""
@@ -44,11 +46,14 @@ def data_read(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def _dimension(summary: dict[str, Any]) -> str:
-    dimension, (low, high) = summary["dimension"], summary["interval"]
-    directions = count(max(1, round(dimension)), "independent direction")
+    dimension, low, high = (round(value, 1) for value in (summary["dimension"], *summary["interval"]))
+    if high > _UNCERTAIN * low:
+        value = f"uncertain: probably {dimension:g}, but anywhere from {low:g} to {high:g}"
+    else:
+        value = f"{dimension:g}" if low == high else f"about {dimension:g} (from {low:g} to {high:g})"
     return (
-        f"The intrinsic dimension is about {dimension:.1f} (interval {low:.1f} to {high:.1f}): near any one "
-        f"point, the data vary in about {directions}, out of {summary['n_features']:,} possible."
+        f"The intrinsic dimension is {value}. That is the number of independent directions in which the data "
+        f"vary near any one point, of the {summary['n_features']:,} that the features allow."
     )
 
 

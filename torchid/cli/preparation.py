@@ -1,36 +1,76 @@
-"""From the table as read to the points that the analyses get: gaps, scaling, and the sample to draw."""
+"""From the table as read to the points that the analyses get: gaps, scaling and far-out rows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
+import torch
 
 from torchid.cli.reading.table import Table, count, listing
 from torchid.inputs import check_points
+from torchid.memory import chunks
 
 _SAMPLE_ROWS = 10_000
 _DOMINANT_SHARE = 0.9
+# A row is far out if it lies this many times as far from the median as 95% of the rows do.
+_FAR = 5
 
 
-def prepare(table: Table, standardize: bool, seed: int) -> tuple[Table, np.ndarray | None, np.ndarray]:
-    """The table to analyse, the mask of its gaps if it has any, and the rows to draw and score."""
+@dataclass
+class Prepared:
+    """A table to analyse."""
+
+    table: Table
+    gaps: np.ndarray | None
+    """``(points, features)`` mask, or None without gaps."""
+    far: np.ndarray
+    """``(points,)`` mask of the rows so far out that a least-squares fit would show little else."""
+    sample: np.ndarray
+    """The rows to draw and score."""
+
+
+def prepare(table: Table, standardize: bool, seed: int, fits: bool) -> Prepared:
+    """Drop empty rows and columns, and scale. With ``fits`` (a map or a tree), find the far-out rows."""
     gaps = None
     if check_points(table.values, allow_nan=True, name="The array").sum().isnan():
         table = _without_empty(table)
         gaps = np.isnan(table.values)
-    n_points = len(table.values)
-    sample = np.sort(np.random.default_rng(seed).permutation(n_points)[:_SAMPLE_ROWS])
     if standardize:
         table = replace(table, values=_standardized(table.values))
-    elif len(table.columns) > 2:
-        shown = table.values[sample].astype(np.float64)
-        variances = np.ma.masked_invalid(shown).var(0).filled(0) if gaps is not None else shown.var(0)
-        if variances.max() > _DOMINANT_SHARE * variances.sum():
-            name, share = table.columns[variances.argmax()], variances.max() / variances.sum()
-            table.notes.append(
-                f"Column {name!r} holds {share:.0%} of the variance, so distances mostly measure it. "
-                "If the columns' units differ, pass --standardize."
-            )
-    return table, gaps if gaps is not None and gaps.any() else None, sample
+    sample = np.sort(np.random.default_rng(seed).permutation(len(table.values))[:_SAMPLE_ROWS])
+    # A thousand rows are enough for a median and a variance.
+    few = pd.DataFrame(table.values[sample[:: 1 + len(sample) // 1000]], dtype=np.float64)
+    far = _far_rows(table, few.median().to_numpy()) if fits else np.zeros(len(table.values), bool)
+    variances = few.var().fillna(0).to_numpy()
+    if (
+        len(variances) > 2
+        and not (standardize or far.any())
+        and variances.max() > _DOMINANT_SHARE * variances.sum()
+    ):
+        name, share = table.columns[variances.argmax()], variances.max() / variances.sum()
+        table.notes.append(
+            f"Column {name!r} holds {share:.0%} of the variance, so distances mostly measure it. "
+            "If the columns' units differ, pass --standardize."
+        )
+    return Prepared(table, gaps if gaps is not None and gaps.any() else None, far, sample[~far[sample]])
+
+
+def _far_rows(table: Table, median: np.ndarray) -> np.ndarray:
+    values = table.values
+    parts = chunks(len(values), 24 * values.shape[1], torch.device("cpu"))
+    squares = np.concatenate([np.nansum((values[part] - median) ** 2, 1) for part in parts])
+    usual = np.quantile(squares, 0.95, method="higher")
+    far = (squares > _FAR**2 * usual) & (usual > 0)
+    if far.any():
+        row = squares.argmax()
+        column = np.nanargmax(np.abs(values[row] - median))
+        names = (table.rows if table.names is None else table.names.to_numpy())[far].tolist()
+        table.notes.append(
+            f"The map and the tree are fitted and scored without {count(len(names), 'far-out row')}: "
+            f"{listing(names)}. The farthest has {values[row, column]:.6g} in column "
+            f"{table.columns[column]!r}, whose median is {median[column]:.6g}."
+        )
+    return far
 
 
 def complete(values: np.ndarray, gaps: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice, list[str]]:

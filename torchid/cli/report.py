@@ -21,12 +21,14 @@ _SECTIONS = {
     "dimension": (
         "Dimension against scale",
         "The dimension seen in neighbourhoods of growing radius. Noise raises the left end; curvature and "
-        "the data's edges move the right end. A level stretch between them is the dimension to trust.",
+        "the data's edges move the right end. A level stretch between them is the dimension to trust. The "
+        "curve runs low for high dimensions, which the estimate corrects for.",
     ),
     "segments": (
         "Segments",
         "A segment is a set of points that share a local dimension. Separate clusters of equal dimension "
-        "are one segment.",
+        "are one segment. These dimensions come from the nearest neighbours alone, as the left end of the "
+        "curve over scales does: noise raises them, and high ones come out too low.",
     ),
     "map": (
         "Elastic map",
@@ -36,7 +38,8 @@ _SECTIONS = {
     "tree": (
         "Metro map",
         "A tree is grown through the middle of the data. Each circle's area shows how many points are "
-        "nearest to that node. Read distances along the lines; the angles mean nothing.",
+        "nearest to that node, and its colours their labels or, without labels, their branch. Read distances "
+        "along the lines; the angles mean nothing.",
     ),
 }
 _QUALITY = (
