@@ -161,7 +161,7 @@ def test_bad_data(model, X, message):
         (ElasticMap(stiffness=0), "stiffness"),
         (ElasticMap(schedule=[0.1, 0.2]), "pairs"),
         (ElasticMap(init=DATA[:3]), "100 nodes"),
-        (PrincipalPoints(40), "30 distinct rows"),
+        (PrincipalPoints(40), "30 rows"),
         (PrincipalTree(1), "n_nodes"),
         (PrincipalCircle(2), "3 nodes of the starting graph"),
         (PrincipalTree(trimming_radius=-1), "trimming_radius"),

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits, load_wine, make_blobs
 from sklearn.decomposition import PCA
@@ -198,12 +199,25 @@ def test_principal_points_are_k_means(device):
     assert points.energy_ == pytest.approx(lloyd.inertia_ / len(X))
 
 
+def test_points_need_as_many_distinct_rows():
+    with pytest.raises(ValueError, match="3 distinct rows"):
+        PrincipalPoints(4).fit(np.eye(3).repeat(5, 0))
+
+
 def test_trimmed_points_leave_outliers_unowned():
     X = np.r_[make_blobs(300, centers=[[0, 0], [9, 0]], cluster_std=0.3, random_state=0)[0], [[1e3, 1e3]]]
     points = PrincipalPoints(2, trimming_radius=3).fit(X)
     assert points.labels_[-1] == -1
     assert points.trimmed_share_ == pytest.approx(1 / 301)
     np.testing.assert_allclose(np.sort(points.nodes_[:, 0]), [0, 9], atol=0.1)
+
+
+@pytest.mark.parametrize("model", [ElasticMap(), PrincipalPoints(3)], ids=repr)
+@pytest.mark.parametrize("n_features", [3, 40])
+def test_the_automatic_radius_spares_ordinary_points(model, n_features):
+    X = make_blobs(600, n_features, random_state=0)[0]
+    X[:6] += 100
+    assert 0.0099 < clone(model).set_params(trimming_radius="auto").fit(X).trimmed_share_ < 0.03
 
 
 def test_colourings(device):

@@ -17,6 +17,7 @@ from torchid.memory import chunks
 _DENSE_FEATURES = 400
 _PASSES, _SPARE_AXES = 10, 5
 _NEIGHBORHOOD_SHARE = 0.05
+_FENCE = 8.0
 
 
 def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
@@ -123,6 +124,20 @@ def neighborhood_radii(cells: Rows) -> Tensor:
 
 def automatic_radius(cells: Rows) -> float:
     """A trimming radius: the weighted median of the `neighborhood_radii`."""
+    return _quantile(cells, neighborhood_radii(cells), 0.5)
+
+
+def inlier_radius(cells: Rows, nodes: Tensor) -> float:
+    """The least radius that keeps the points which fitted nodes serve as well as they can.
+
+    It is a fence on the distances to the nodes, from low quantiles, which a majority of noise hardly moves.
+    """
+    squared = torch.cat([-closeness(rows, nodes).amax(0) for rows, _ in cells.blocks(len(nodes))])
+    low, quartile = (_quantile(cells, squared.clamp(min=0).sqrt(), level) for level in (0.05, 0.25))
+    return quartile + _FENCE * (quartile - low)
+
+
+def _quantile(cells: Rows, values: Tensor, level: float) -> float:
     assert cells.weights is not None
-    radii, order = neighborhood_radii(cells).sort()
-    return float(radii[(cells.weights[order, 0].cumsum(0) < 0.5 - 1e-9).sum()])
+    ordered, order = values.sort()
+    return float(ordered[(cells.weights[order, 0].cumsum(0) < level - 1e-9).sum()])

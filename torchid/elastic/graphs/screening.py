@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from torchid.elastic.assignment import sum_by_owner
-from torchid.elastic.graphs.grammar import Graph, Rewrites
+from torchid.elastic.graphs.grammar import NEW, Graph, Rewrites
 
 # A merge is scored as a spring this many times stiffer than a node's others. More would lose to rounding.
 _GLUE = 3e4
@@ -45,6 +45,7 @@ class Candidates:
     Attributes:
         sites: ``(candidates, slots)``. M is the new node, in the last slot, and M + 1 is padding.
         rules: ``(candidates, 3, slots, slots)``, as from `_rule`.
+        rewrites: ``(candidates,)`` the `Rewrites` that each came from.
         growth: ``(candidates,)`` change in the number of nodes. Those that add one come first.
         positions: ``(growing candidates, features)``.
     """
@@ -76,6 +77,7 @@ class Candidates:
         gone, kept = sites[merging, :2].T
         valid[merging] &= (gone >= n_fixed) & ~(adjacency[gone] * adjacency[kept]).any(1)
         self.sites, self.rules, self.growth = sites[valid], rules[valid], growth[valid]
+        self.rewrites = np.array(proposals).repeat(counts)[valid]
         self.positions = positions[valid[: len(positions)]]
         self.graph, self.adjacency, self.n_fixed = graph, adjacency[:, :size], n_fixed
 
@@ -162,20 +164,22 @@ class Candidates:
         graph, growing = self.graph, [c for c in chosen if c < len(self.positions)]
         size, total = len(graph.nodes), len(graph.nodes) + len(growing)
         nodes = np.concatenate([graph.nodes, self.positions[growing]])
-        adjacency = np.zeros((total + 1, total + 1))
+        adjacency, gone = np.zeros((total, total)), []
         adjacency[:size, :size] = graph.adjacency
-        keep = list(range(total))
         for c in chosen:
-            sites = np.where(self.sites[c] < size, self.sites[c], total)
-            if c in growing:
-                sites[-1] = size + growing.index(c)
-            adjacency[sites[:, None], sites] += self.rules[c, 0]
-            if self.growth[c] < 0:
-                gone, kept = sites[:2]
-                adjacency[kept] += adjacency[gone]
-                adjacency[:, kept] += adjacency[:, gone]
-                adjacency[kept, kept] = 0
+            sites, rewrite = self.sites[c].tolist(), self.rewrites[c]
+            if rewrite.position is not None:
+                sites[NEW] = size + growing.index(c)
+            for present, pairs in enumerate((rewrite.cut, rewrite.link)):
+                for a, b in pairs:
+                    adjacency[sites[a], sites[b]] = adjacency[sites[b], sites[a]] = present
+            if rewrite.merge:
+                old, kept = sites[:2]
+                adjacency[kept] = adjacency[:, kept] = adjacency[kept] + adjacency[old]
                 if kept >= self.n_fixed:
-                    nodes[kept] = (nodes[kept] + nodes[gone]) / 2
-                keep.remove(gone)
+                    nodes[kept] = (nodes[kept] + nodes[old]) / 2
+                gone.append(old)
+        if not gone:
+            return nodes, adjacency
+        keep = np.array([node for node in range(total) if node not in gone])
         return nodes.take(keep, 0), adjacency.take(keep, 0).take(keep, 1)

@@ -24,7 +24,7 @@ _ADDITIONS, _REWIRINGS, _SWAPS = 4, 2, 3
 # The strides of the EM steps in each heat, and how many rivals survive it.
 _HEATS = (((1.0, 1.7), 3), ((1.7, 1.7, 1.0), 1))
 _NODES_PER_ADDITION = 5
-_POLISH_ROUNDS = 8
+_POLISH_ROUNDS, _POLISH_GAIN = 8, 3e-3
 
 
 @dataclass
@@ -156,7 +156,9 @@ class Search:
             rival = self.advance(stage, 0)
             if rival is None or rival.cost >= stage.cost * (1 - 1e-6):
                 break
-            stage = rival
+            stage, gain = rival, 1 - rival.cost / stage.cost
+            if gain < _POLISH_GAIN:
+                break
         return stage
 
 

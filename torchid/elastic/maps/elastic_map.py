@@ -20,7 +20,7 @@ from torchid.elastic.fitting import Fit, Problem
 from torchid.elastic.locator import Locator
 from torchid.elastic.maps.lattices import Lattice, make_lattice
 from torchid.elastic.projection import interpolate
-from torchid.elastic.summary import principal_axes, summarize
+from torchid.elastic.summary import inlier_radius, principal_axes, summarize
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -151,6 +151,8 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
 
         for moduli, reach in _path(self._stages(levels[0]), radius):
             nodes = minimize(levels[0], moduli, reach, nodes).nodes
+        if self.trimming_radius == "auto":
+            radius = max(radius, inlier_radius(cells, nodes))
         for coarse, fine in pairwise(levels):
             nodes = coarse.resample(nodes, fine)
             if fine is not lattice:
