@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import Job
+from benchmarks.harness import Job, close
 
 
 def sweep_rate(X, n_components, n_chains=4, device=None, published=False, seconds=1.0):
@@ -54,4 +54,89 @@ def sweep_rate(X, n_components, n_chains=4, device=None, published=False, second
     }
 
 
-JOBS = []
+PUBLISHED = {
+    "neighbor_term": "published",
+    "n_ratios": 1,
+    "temper": False,
+    "prior": "gamma",
+    "prior_rate": 1.0,
+}
+
+
+def _gaussians(sizes, dimensions, offset):
+    def make():
+        from torchid.datasets import gaussian_mixture
+
+        return tuple(
+            part.numpy() for part in gaussian_mixture(sizes, dimensions, offset=offset, random_state=0)
+        )
+
+    return make
+
+
+def _ours(*args, **settings):
+    def fit(data):
+        import warnings
+
+        import torchid
+
+        # Runs of a fixed length are compared whether or not they have converged.
+        with warnings.catch_warnings(action="ignore"):
+            return torchid.Hidalgo(*args, random_state=0, **settings).fit(data[0]).dimensions_
+
+    return fit
+
+
+def _sktime(n_sweeps):
+    def fit(data):
+        from scipy.sparse import csr_array
+        from scipy.spatial import cKDTree
+        from sktime.transformations.hidalgo import Hidalgo
+
+        class Sparse(Hidalgo):
+            """Spared its dense N x N matrix, so that the time is that of its sweeps."""
+
+            def _get_neighbourhood_params(self, X):
+                distances, indices = cKDTree(X).query(X, self.q + 1, workers=-1)
+                heads, starts = indices[:, 1:].ravel(), self.q * np.arange(len(X) + 1)
+                back = csr_array((np.ones(len(heads)), heads, starts), (len(X), len(X))).tocsc()
+                ratios = distances[:, 2] / distances[:, 1]
+                return len(X), ratios, heads, back.indices, np.diff(back.indptr), back.indptr[:-1]
+
+        return np.sort(Sparse(K=2, n_iter=n_sweeps, burn_in=0.5, sampling_rate=1).fit(data[0])._d)
+
+    return fit
+
+
+_TINY = _gaussians(15, (1, 4), 3.0)
+JOBS = [
+    Job(
+        "Hidalgo, published model, 20,000 points, K = 2, per label update",
+        _gaussians(10_000, (4, 5), 2.0),
+        _ours(2, n_sweeps=500, n_chains=4, **PUBLISHED),
+        {"sktime": _sktime(2)},
+        agree=lambda *_: "not compared: the peer makes 2 sweeps",
+        target=1500,
+        warm_up=_TINY,
+        work={"sktime": 2 / (500 * 4)},
+    ),
+    Job(
+        "Hidalgo, published model, 300 points, K = 2, 200 sweeps of one chain",
+        _gaussians(150, (1, 4), 3.0),
+        _ours(2, n_sweeps=200, n_chains=1, **PUBLISHED),
+        {"sktime": _sktime(200)},
+        agree=close(0.05),
+        warm_up=_TINY,
+    ),
+    Job("Hidalgo, five Gaussians, K = 5", _gaussians(1000, (1, 2, 4, 5, 9), 1.0), _ours(5), warm_up=_TINY),
+    Job("Hidalgo, five Gaussians, K chosen", _gaussians(1000, (1, 2, 4, 5, 9), 1.0), _ours(), warm_up=_TINY),
+    *(
+        Job(
+            f"Hidalgo, {n:,} x 10, K = 3",
+            _gaussians([3 * n // 10, 3 * n // 10, 4 * n // 10], (2, 5, 10), 2.0),
+            _ours(3),
+            warm_up=_TINY,
+        )
+        for n in (100_000, 1_000_000)
+    ),
+]

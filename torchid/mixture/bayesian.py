@@ -97,8 +97,8 @@ class BayesianMixture(MixtureEstimator):
         with together(process_group):
             schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
             q, zeta, weights = self._neighbor_term()
-            self._check_settings(zeta)
-        data = self._read(X, self.n_ratios, max(check_count(q, "q"), self._least_q), process_group)
+            self._check_settings(q, zeta)
+        data = self._read(X, self.n_ratios, max(q, self._least_q), process_group)
         generator = make_generator(self.random_state, data.statistics.device)
         sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)
         model = self._model(data, q, zeta, weights)
@@ -119,7 +119,8 @@ class BayesianMixture(MixtureEstimator):
             )
         return self
 
-    def _check_settings(self, zeta: float | str) -> None:
+    def _check_settings(self, q: int, zeta: float | str) -> None:
+        check_count(q, "q")
         check_choice(self.prior, "prior", ("gamma", "truncated", "point_mass"))
         check_choice(self.init, "init", ("informed", "random"))
         check_number(self.prior_shape, "prior_shape")

@@ -49,11 +49,11 @@ def effective_size(trace: Tensor) -> Tensor:
     return n_chains * length / torch.where(pooled > 0, 2 * pairs.sum(-1) - 1, 1).clamp(min=0.5)
 
 
-def settled(trace: Tensor, tolerance: Tensor | float) -> Tensor:
-    """Whether the chains have mixed, or the means of their halves all lie within ``tolerance``.
+def settled(trace: Tensor, tolerance: float) -> Tensor:
+    """Whether the chains have mixed, or the means of their halves have a deviation below ``tolerance``.
 
     On large data the posterior is so narrow that chains can differ detectably by amounts of no consequence.
     """
     means = _halves(trace).mean(-1)
     mixed = (rhat(trace) < MAX_RHAT) & (effective_size(trace) >= MIN_ESS)
-    return mixed | (means.amax(-1) - means.amin(-1) < tolerance)
+    return mixed | (means.std(-1) < tolerance)

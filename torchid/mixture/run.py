@@ -19,8 +19,8 @@ from torchid.replay import Replay
 _ROUND = 25
 # Labellings kept over all chains: the most, the fewest, and the bytes that they may fill between those.
 _MOST_LABELLINGS, _FEWEST_LABELLINGS, _LABELLING_BYTES = 512, 32, 2**23
-# Chains that agree this closely on a segment's share of the points, and relatively on its dimension, agree.
-_TOLERANCE = 0.01
+# Chains agree if they deviate by less than this on a log dimension or zeta, and on a share of the points.
+_TOLERANCE, _SHARE_TOLERANCE = 0.01, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,10 @@ class Draws:
         if "log_dimension_mean" not in self.traces:
             weights, logs = self.traces["weights"], self.traces["dimensions"].log()
             # The dimension of a small segment is known, and needed, less closely.
-            checks += [settled(weights, _TOLERANCE), settled(logs * weights.mean((0, 1)).sqrt(), _TOLERANCE)]
+            checks += [
+                settled(weights, _SHARE_TOLERANCE),
+                settled(logs * weights.mean((0, 1)).sqrt(), _TOLERANCE),
+            ]
         return all(check.all() for check in checks)
 
 

@@ -29,7 +29,7 @@ FEWEST_POINTS = N_RATIOS + 4
 _CANDIDATES = ((2, 40), (3, 0), (3, 12), (4, 3), (4, 40))
 _ROUNDS, _SWEEPS = 3, 8
 # The least log ratio of two dimensions: outright, and per share of edges that lead up or down between them.
-_LEAST_RATIO, _PER_LEAK_UP, _PER_LEAK_DOWN = 0.1, 8.0, 1.0
+_LEAST_RATIO, _PER_LEAK_UP, _PER_LEAK_DOWN = 0.1, 8.0, 2.0
 _LARGEST_OWN_SAMPLE = 2000
 
 
@@ -172,7 +172,8 @@ class HeldOut:
             losses, dimensions = table.losses(), np.minimum(table.n_ratios / table.sums, self.upper)
             low, high = dimensions[:, None], dimensions[None]
             leaks = table.edges / table.edges.sum(1, keepdims=True)
-            needed = np.maximum(np.maximum(_PER_LEAK_UP * leaks, _PER_LEAK_DOWN * leaks.T), _LEAST_RATIO)
+            # A sparse manifold around a dense one may have all its neighbours there.
+            needed = np.maximum(_PER_LEAK_UP * leaks, np.clip(_PER_LEAK_DOWN * leaks.T, _LEAST_RATIO, 1))
             alike = (
                 (losses < self.penalty) | (high - low < self.min_difference) | (np.log(high / low) < needed)
             )
