@@ -5,7 +5,16 @@ from sklearn.base import BaseEstimator
 
 import torchid
 
-_SMALL = {"k": 5, "k1": 2, "k2": 5, "shape": (3, 3), "n_nodes": 4, "n_chains": 2, "n_sweeps": 8}
+_SMALL = {
+    "k": 5,
+    "k1": 2,
+    "k2": 5,
+    "shape": (3, 3),
+    "n_nodes": 4,
+    "n_components": 2,
+    "n_chains": 2,
+    "n_sweeps": 8,
+}
 
 NAMES = [
     name

@@ -75,7 +75,7 @@ def test_a_fit_to_a_frame_on_any_device_runs_on_the_cpu(name, tmp_path, device):
 
 def test_a_loaded_chain_runs_on(tmp_path):
     X = data_for("Hidalgo")
-    fitted = small("Hidalgo", n_components=2, warm_start=True).fit(X)
+    fitted = small("Hidalgo", warm_start=True).fit(X)
     loaded = round_trip(fitted, tmp_path)
     assert_same(outputs(loaded.fit(X), X), outputs(fitted.fit(X), X))
 
@@ -198,7 +198,7 @@ def test_version_1_files_give_the_answers_that_they_gave(name, device):
 
 if __name__ == "__main__":
     VERSION_1.mkdir(exist_ok=True)
-    fits = {name: small(name, n_components=2).fit(data_for(name, 60)) for name in KEPT}
+    fits = {name: small(name).fit(data_for(name, 60)) for name in KEPT}
     for name, fitted in fits.items():
         torchid.save(fitted, VERSION_1 / f"{name}.torchid")
     (VERSION_1 / "answers.json").write_text(

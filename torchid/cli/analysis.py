@@ -19,7 +19,7 @@ from torchid.cli.findings import explain, findings
 from torchid.cli.preparation import complete, prepare
 from torchid.cli.reading import Table
 from torchid.cli.reading.table import listing
-from torchid.inputs import resolve_device
+from torchid.inputs import as_tensor, resolve_device
 
 _MAX_CLASSES = 60
 _NEIGHBORS = 5
@@ -194,7 +194,7 @@ class _Run:
         }
 
     def quality(self) -> list[str]:
-        X = torch.as_tensor(self.X[self.sample], device=self.device)
+        X = as_tensor(self.X[self.sample]).to(self.device)
         table = torchid.metrics.quality_table(
             X, self.projections, self.shown_labels, _NEIGHBORS, (1, 2, 3, 5, 10), random_state=self.args.seed
         )
