@@ -166,6 +166,12 @@ def test_a_counter_is_reported_and_can_be_asked_for(parse):
     assert parse(text, columns=["*"]).columns == [*FEATURES, "time"]
 
 
+def test_no_gene_of_a_short_wide_table_of_counts_is_lost(parse):
+    counts = np.random.default_rng(0).poisson(8, (6, 3000))
+    assert any(np.ptp(column) == 5 == len(set(column)) - 1 for column in counts.T)
+    np.testing.assert_array_equal(parse(pd.DataFrame(counts).add_prefix("g").to_csv()).values, counts)
+
+
 def test_counts_are_features_and_a_column_of_classes_is_not(parse):
     counts = pd.DataFrame(np.random.default_rng(0).integers(0, 4, (30, 4)), columns=[*"abc", "target"])
     table = parse(counts.to_csv(index=False))

@@ -122,7 +122,10 @@ class _Run:
     def segments(self) -> list[str]:
         X, rows, notes = complete(self.X, self.gaps)
         model = torchid.Hidalgo(self.args.segments or "auto", device=self.device, random_state=self.args.seed)
-        model.fit(X)
+        try:
+            model.fit(X)
+        except torchid.dimension.TiesError:
+            raise ValueError("Too many distances are ties, as on a grid or in data of few values.") from None
         self.result.summary["segments"] = {
             "n_segments": int(model.n_components_),
             "dimensions": model.dimensions_.tolist(),
@@ -142,10 +145,14 @@ class _Run:
         for name, values in columns.items():
             points[name] = pd.Series(values, points.index[rows])
 
-        def draw(ax: Any) -> Any:
+        def draw(ax: Any) -> None:
             # On the map where there is one, so that the two figures can be compared.
-            places = points[["map_x", "map_y"]].to_numpy()[rows] if "map_x" in points else X
-            return model.plot(places, ax=ax)
+            if "map_x" in points:
+                model.plot(points[["map_x", "map_y"]].to_numpy()[rows], ax=ax).set(
+                    xlabel="map 1", ylabel="map 2"
+                )
+            else:
+                model.plot(X, ax=ax)
 
         self.result.figures["segments"] = draw
         return notes
@@ -164,7 +171,10 @@ class _Run:
 
     def tree(self) -> list[str]:
         nodes = self.args.nodes or min(30, max(2, len(self.X) // 3))
-        model = torchid.PrincipalTree(nodes, device=self.device).fit(self.X, sample_weight=self.weights)
+        model = torchid.PrincipalTree(
+            nodes, branching_penalty=self.args.branching_penalty, device=self.device
+        )
+        model.fit(self.X, sample_weight=self.weights)
         if self.args.root is None:
             root = model.graph_distances().max(1).argmax()
         else:

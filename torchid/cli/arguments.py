@@ -72,6 +72,9 @@ def _add_analysis(add: Callable[..., object], parts: tuple[str, ...]) -> None:
         add("--stiffness", type=float, default=1.0, help="larger gives a flatter map (default: 1)")
     if "tree" in parts:
         add("--nodes", type=_at_least(2), metavar="M", help="the tree's nodes (default: up to 30)")
+        add(
+            "--branching-penalty", type=float, default=0.01, metavar="A", help="against forks (default: 0.01)"
+        )
         add("--root", metavar="CLASS", help="start pseudotime at this class of the labels (default: a leaf)")
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: cuda when present)")
     add("--seed", type=_at_least(0), default=0, help="the same seed gives the same results (default: 0)")

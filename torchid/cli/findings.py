@@ -68,7 +68,10 @@ def _segments(summary: dict[str, Any]) -> str:
         else f"{dimension:.1f} ({size / total:.0%})"
         for i, (dimension, size) in enumerate(zip(segments["dimensions"], segments["sizes"], strict=True))
     ]
-    return f"The points fall into {len(each)} segments, of dimension {', '.join(each[:-1])} and {each[-1]}."
+    return (
+        f"The points fall into {len(each)} segments. Among nearest neighbours, their dimensions are "
+        f"{', '.join(each[:-1])} and {each[-1]}."
+    )
 
 
 def _map(summary: dict[str, Any]) -> str:

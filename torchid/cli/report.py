@@ -39,7 +39,8 @@ _SECTIONS = {
         "Metro map",
         "A tree is grown through the middle of the data. Each circle's area shows how many points are "
         "nearest to that node, and its colours their labels or, without labels, their branch. Read distances "
-        "along the lines; the angles mean nothing.",
+        "along the lines; the angles mean nothing. Even a shapeless cloud gets a tree, so a short twig "
+        "may be chance.",
     ),
 }
 _QUALITY = (

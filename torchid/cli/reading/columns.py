@@ -188,23 +188,26 @@ def _transposed(
 
 def _counters(values: np.ndarray, columns: list[str]) -> list[str]:
     """The columns that number the rows instead of measuring them."""
-    head = values[:20].astype(np.float64)
-    found = []
-    for i in np.flatnonzero(
-        ((head == head.round()) | np.isnan(head)).all(0) & (head[:1] != head[-1:]).all(0)
-    ):
-        named = _IDENTIFIER.fullmatch(columns[i])
-        if named or i == 0 or len(np.unique(head[:, i])) == len(head):
-            column = values[:, i].astype(np.float64)
-            column = column[~np.isnan(column)]
-            distinct = len(column) > 1 and (column == column.round()).all() and pd.Series(column).is_unique
-            # By chance, a few small counts can run consecutively, or rise.
-            long = len(column) >= 10
-            consecutive = distinct and np.ptp(column) == len(column) - 1 and (long or i == 0)
-            rising = distinct and i == 0 and long and (np.diff(column) > 0).all()
-            if consecutive or rising or (named and (distinct or columns[i] == "index")):
-                found.append(columns[i])
-    return found
+    head = np.sort(values[:20].astype(np.float64), 0)
+    plausible = ((head == head.round()) | np.isnan(head)).all(0) & (head[1:] != head[:-1]).all(0)
+    return [
+        name
+        for i, name in enumerate(columns)
+        if (plausible[i] or name == "index") and _is_counter(values[:, i].astype(np.float64), name, i == 0)
+    ]
+
+
+def _is_counter(column: np.ndarray, name: str, first: bool) -> bool:
+    column = column[~np.isnan(column)]
+    if len(column) < 2 or (column != column.round()).any():
+        return False
+    steps = np.diff(np.sort(column))
+    if _IDENTIFIER.fullmatch(name):
+        # The index of frames that were joined repeats itself.
+        return name == "index" or bool(steps.all())
+    # Among thousands of short columns of counts, a few run consecutively by chance.
+    consecutive = (steps == 1).all() and (first or len(column) >= 20)
+    return bool(consecutive or (first and len(column) >= 10 and (np.diff(column) > 0).all()))
 
 
 def _distinct_names(names: Sequence[object] | pd.Index) -> list[str]:

@@ -42,6 +42,8 @@ def read_delimited(file: IO[str], options: ReadOptions, notes: list[str]) -> tup
 
     width = max(len(names), *map(len, body), 0) + 1
     text = [i for i in range(width) if i not in numeric or names[i] == options.label]
+    # Spaces can't hold an empty cell, so there one marks a short row, and must stay visible.
+    gaps = [mark for mark in gap_marks(options) if mark or sep != _SPACE]
     file.seek(0)
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
@@ -55,8 +57,7 @@ def read_delimited(file: IO[str], options: ReadOptions, notes: list[str]) -> tup
             skipinitialspace=True,
             converters=dict.fromkeys(text, str.strip),
             keep_default_na=False,
-            # Spaces can't hold an empty cell, so there one marks a short row, and must stay visible.
-            na_values={i: gap_marks(options)[sep == _SPACE :] for i in range(width) if i not in text},
+            na_values=dict.fromkeys(numeric.difference(text), gaps),
         )
     frame.index = pd.RangeIndex(start + 1, start + 1 + len(frame))
     _check_widths(frame, len(names), sep)
@@ -102,7 +103,7 @@ def _layout(rows: Rows, options: ReadOptions, notes: list[str]) -> tuple[int, li
     numeric = {i for i in range(width) if votes[i] and 2 * votes[i] >= filled[i]}
 
     def words(at: int) -> int:
-        return sum(cell not in gaps for i, cell in enumerate(rows[at]) if i in numeric - numbers[at])
+        return sum(rows[at][i] not in gaps for i in numeric - numbers[at] if i < len(rows[at]))
 
     first = next((at for at in data if 2 * len(numbers[at] & numeric) > len(numeric)), data[0])
     above = [at for at in rows if at < first]
