@@ -56,7 +56,7 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), width_ratios=(3, 2),
 means = {}
 for name, settings in RUNS.items():
     results = pd.DataFrame([run(*settings, seed) for seed in SEEDS])
-    spectrum = torch.stack([values / values[0] for values in results.pop("spectrum")]).mean(0)
+    spectrum = torch.stack([values / values[0] for values in results.pop("spectrum")]).mean(0).numpy()
     right.semilogy(range(1, len(spectrum) + 1), spectrum, "o-")
     means[name] = results.mean()
 table = pd.DataFrame(means)

@@ -28,7 +28,9 @@ def test_a_layer_from_an_estimator_computes_as_it_does(make, device):
     X, new = torch.tensor(saddle(), device=device), torch.tensor(saddle(seed=1), device=device)
     fitted = make().fit(X)
     layer = ElasticLayer.from_estimator(fitted, dtype=torch.float64)
-    torch.testing.assert_close(layer.project(new), fitted.project(new))
+    with torchid.memory_budget(2**20):
+        projected = layer.project(new)
+    torch.testing.assert_close(projected, fitted.project(new))
     assert layer.energy(X).item() == pytest.approx(fitted.energy_)
     assert layer.energy().item() == pytest.approx(fitted.energy_ - fitted.mse_)
     if isinstance(fitted, torchid.ElasticMap):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchid.memory import require
 
 _SHORTEST_EDGE = 1e-3  # of the mean edge: coincident nodes are drawn apart
-# A node wants lines no nearer than the median edge, or this share of the tree's diameter if that is more...
+# A node wants lines no nearer than this share of the tree's diameter, kept within 1 to 3 median edges...
 _WIDEST_ROOM = 0.05
 # ... but asks for at most this share of the way to a line along the tree.
 _ROOM = 0.7
@@ -146,7 +146,9 @@ class _Tree:
         # The edge from above is seen half a turn from its heading.
         self.offset = _TURN - (np.pi * upward - self.opening @ self.start) % _TURN - self.opening @ self.start
         self.along = shortest_path(graph)
-        self.room = max(np.median(length[self.below]), _WIDEST_ROOM * self.along.max())
+        self.room = np.clip(
+            _WIDEST_ROOM * self.along.max(), *np.median(length[self.below]) * np.array([1, 3])
+        )
         self.horizon = length.max() / 2 + max(length.max(), self.room)
 
     def strain(self, headings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

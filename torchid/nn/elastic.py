@@ -11,7 +11,7 @@ from torchid.elastic.energy import Springs, elastic_energy, make_springs
 from torchid.elastic.maps.lattices import Lattice, custom_lattice, make_lattice
 from torchid.elastic.projection import interpolate, project
 from torchid.inputs import as_tensor, check_choice, check_count, check_number
-from torchid.memory import require
+from torchid.memory import chunks, require
 
 
 class ElasticLayer(nn.Module):
@@ -132,7 +132,13 @@ class ElasticLayer(nn.Module):
         points, nodes = self._widened(Z)
         vertices = self.lattice.vertices(nodes)
         faces = [getattr(self, f"faces{order}") for order in range(len(self.lattice.faces))]
-        return vertices, *project(points, vertices, [face for face in faces if len(face)])
+        faces = [face for face in faces if len(face)]
+        if torch.compiler.is_compiling():
+            return vertices, *project(points, vertices, faces)
+        # Chunks keep the temporaries of each point and face in the cache; a compiler would unroll them.
+        parts = chunks(len(points), 16 * sum(map(len, faces)), points.device)
+        corners, weights = zip(*(project(points[part], vertices, faces) for part in parts), strict=True)
+        return vertices, torch.cat(corners), torch.cat(weights)
 
     def _like(self, Z: Tensor, rows: Tensor) -> Tensor:
         return rows.view(*Z.shape[:-1], -1).to(torch.promote_types(Z.dtype, self.nodes.dtype))
