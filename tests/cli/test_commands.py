@@ -58,7 +58,9 @@ def test_analyze_gives_the_librarys_results(results, device):
     assert summary["dimension"] == pytest.approx(torchid.estimate(X, device=device).dimension, rel=1e-6)
     assert summary["segments"]["dimensions"] == pytest.approx([1, 5], rel=0.2)
     assert points["segment"].tolist() == [0] * 150 + [1] * 150
-    np.testing.assert_allclose(points[["map_x", "map_y"]], torchid.ElasticMap().fit_transform(X), atol=1e-3)
+    np.testing.assert_allclose(
+        points[["map_x", "map_y"]], torchid.ElasticMap(device=device).fit_transform(X), atol=1e-3
+    )
     assert np.corrcoef(points["pseudotime"][:150], X[:150, 0])[0, 1] > 0.999
     assert summary["quality"]["map"]["RMS distance"] < summary["quality"]["PC2"]["RMS distance"]
 

@@ -66,6 +66,14 @@ SAME = {
     "counter last": PLANTS.assign(n=range(1, 31)).to_csv(index=False),
     "identifiers": PLANTS.assign(plant_id=np.arange(30) * 7 % 31 * 13).to_csv(index=False),
     "row names as R writes them": PLANTS.rename("p{}".format).to_csv(index_label=False, sep=" "),
+    "dates with dots": PLANTS.assign(day=[f"{i + 1:02}.01.2024" for i in range(30)]).to_csv(
+        sep=";", decimal=","
+    ),
+    "excel's separator line": "sep=;\n" + PLANTS.to_csv(index=False, sep=";"),
+    "spaces under a title": "Plants of 2024\n" + PLANTS.to_csv(index=False, sep=" "),
+    "aligned": PLANTS.assign(species=[f'"{name}"' for name in SPECIES]).to_string(),
+    "semicolons inside cells": PLANTS.assign(taxon=[f"k1;p{i};c3" for i in range(30)]).to_csv(index=False),
+    "yes and no": PLANTS.assign(watered=[True, False] * 15).to_csv(index=False),
     "savetxt header": "# " + CLEAN,
     "minus signs": CLEAN.replace("-", "\u2212"),
 }
@@ -91,6 +99,11 @@ def test_no_header_or_one_of_numbers(parse, sep, header, index):
 def test_labels_keep_their_spelling(parse):
     spellings = ["NA", "007", "None"] * 10
     assert parse(BARE.assign(code=spellings).to_csv(), label="code").labels.tolist() == spellings
+
+
+def test_labels_that_are_spelled_alike_are_pointed_out(parse):
+    assert parse(CLEAN).notes == []
+    assert "elm, Elm." in parse(with_cell("Elm.", column="species")).notes[0]
 
 
 def test_the_user_settles_a_first_row_of_numbers(parse):

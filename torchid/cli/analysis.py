@@ -18,10 +18,10 @@ from torchid.cli.arguments import COMMANDS
 from torchid.cli.findings import explain, findings
 from torchid.cli.preparation import complete, prepare
 from torchid.cli.reading import Table
-from torchid.cli.reading.table import listing
+from torchid.cli.reading.table import MAX_CLASSES, listing
 from torchid.inputs import as_tensor, resolve_device
+from torchid.progress import progress_bar
 
-_MAX_CLASSES = 60
 _NEIGHBORS = 5
 
 
@@ -38,26 +38,33 @@ def analyze(path: Path, table: Table, args: Namespace) -> Analysis:
     """Run the command's parts. Raise if none of them can run."""
     run = _Run(path, table, args)
     summary, parts = run.result.summary, COMMANDS[args.command][0]
-    for part in [*parts, "quality"]:
-        if part == "quality" and not run.projections:
-            continue
-        start = time.perf_counter()
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                # The findings tell of a fit that did not converge, without the warning's advice for Python.
-                warnings.simplefilter("ignore", ConvergenceWarning)
-                notes = getattr(run, part)()
-        except Exception as error:
-            summary["skipped"][part] = explain(error)
-            continue
-        notes += dict.fromkeys(str(w.message) for w in caught if issubclass(w.category, UserWarning))
-        summary["notes"] += [f"{part.capitalize()}: {note}" for note in notes]
-        summary["seconds"][part] = round(time.perf_counter() - start, 3)
+    with progress_bar(len(parts), "Analysis", None) as bar:
+        for part in parts:
+            _attempt(part, getattr(run, part), summary)
+            bar.update()
+        if run.projections:
+            _attempt("quality", run.quality, summary)
     if not summary["seconds"]:
         raise ValueError(summary["skipped"][parts[0]])
     summary["findings"] = findings(summary)
     return run.result
+
+
+def _attempt(part: str, compute: Callable[[], list[str]], summary: dict[str, Any]) -> None:
+    """Run one part, and record its notes and time, or why it could not run."""
+    start = time.perf_counter()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            # The findings tell of a fit that did not converge, without the warning's advice for Python.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            notes = compute()
+    except Exception as error:
+        summary["skipped"][part] = explain(error)
+        return
+    notes += dict.fromkeys(str(w.message) for w in caught if issubclass(w.category, UserWarning))
+    summary["notes"] += [f"{part.capitalize()}: {note}" for note in notes]
+    summary["seconds"][part] = round(time.perf_counter() - start, 3)
 
 
 class _Run:
@@ -218,9 +225,9 @@ def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
     if table.labels is None:
         return None
     labels = table.labels.iloc[sample]
-    if not 0 < labels.nunique() <= _MAX_CLASSES:
+    if not 0 < labels.nunique() <= MAX_CLASSES:
         table.notes.append(
-            f"The figures and scores leave out the labels: they take 1 to {_MAX_CLASSES} classes."
+            f"The figures and scores leave out the labels: they take 1 to {MAX_CLASSES} classes."
         )
         return None
     if labels.dropna().str.fullmatch(r"0|-?[1-9][0-9]*").all():

@@ -9,7 +9,8 @@ from torchid.cli.reading.table import ReadOptions
 
 _GAPS = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None")
 _NUMBER = r"[-+\u2212]?(?:\d[\d.,'\u00a0\u202f]*|[.,]\d+)(?:[eE][-+]?\d+)?"
-NUMBER = re.compile(rf"{_NUMBER}|[-+]?inf(?:inity)?", re.IGNORECASE)
+_DATE = r"\d+\.\d\d?\.\d+$"
+NUMBER = re.compile(rf"(?!{_DATE}){_NUMBER}|[-+]?inf(?:inity)?", re.IGNORECASE)
 """A number with either decimal mark, its digits grouped or not."""
 QUANTITY = re.compile(
     rf"['(<>]?-?[$€£¥]? ?(?:{NUMBER.pattern})(?: \d{{3}}[\d.,]*)* ?[-%$€£)]?", re.IGNORECASE

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from torchid.cli.reading.cells import parse_cells
-from torchid.cli.reading.table import ReadOptions, Table, count, listing
+from torchid.cli.reading.table import MAX_CLASSES, ReadOptions, Table, count, listing
 
 _LABEL = re.compile(
     r"(.*[ _.])?(label|class|target|cluster|group|species|category|type)(e?s)?( ?\(.*)?", re.I
 )
 _IDENTIFIER = re.compile(r"(.*[ _.])?(id|idx|index)|row|#|Unnamed: \d+", re.I)
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I)
-_MAX_CLASSES = 60
 
 
 def from_frame(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> Table:
@@ -108,7 +107,7 @@ def _assemble(
     def classes(name: str) -> bool:
         column = cells[name]
         whole = column.dtype.kind != "f" or bool((column.dropna() % 1 == 0).all())
-        return whole and 1 < column.nunique() <= min(_MAX_CLASSES, len(column) / 2)
+        return whole and 1 < column.nunique() <= min(MAX_CLASSES, len(column) / 2)
 
     label = options.label and _find(
         options.label, [*columns, *(name for name in cells if name not in position)]
@@ -130,7 +129,19 @@ def _assemble(
     if not features:
         raise ValueError(f"No numeric column is left to analyse, of {listing(columns)}.")
     chosen = values[:, [position[name] for name in features]] if len(features) < len(columns) else values
-    return Table(chosen, features, rows, names, text(label) if label else None, unused, notes)
+    labels = text(label) if label else None
+    return Table(chosen, features, rows, names, labels, unused, notes + _spelling_notes(labels))
+
+
+def _spelling_notes(labels: pd.Series | None) -> list[str]:
+    """Classes such as "Elm" and "elm." may be one, but "Sox2" and "SOX2" two: tell, and never merge."""
+    classes = pd.Series([] if labels is None else labels.dropna().unique(), dtype=object)
+    alike = classes[
+        classes.map(lambda name: normalize("NFKC", name).casefold().rstrip(".")).duplicated(False)
+    ]
+    return [f"These labels are spelled alike, but count as different: {listing(list(alike))}."] * (
+        len(alike) > 0
+    )
 
 
 def _numbers(frame: pd.DataFrame, options: ReadOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+MAX_CLASSES = 60
+"""As many as the figures have distinct colours for."""
+
 
 @dataclass(frozen=True)
 class ReadOptions:
