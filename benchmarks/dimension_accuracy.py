@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 
 import numpy as np
-import torch
+from scipy.spatial.transform import Rotation
 
 import torchid
 from torchid import datasets, dimension
@@ -70,7 +70,7 @@ def henon(rng):
     return np.stack([x, y], 1)
 
 
-# Manifolds of other kinds than those behind the calibration, and the dimension of each.
+# Manifolds from geometry and physics, with their dimensions. They guided the design of `estimate`'s features.
 GEOMETRY = {
     "rotations of 3-space": (3, lambda rng: frames(rng, 3, 3)),
     "rotations of 4-space": (6, lambda rng: frames(rng, 4, 4)),
@@ -92,19 +92,95 @@ GEOMETRY = {
 }
 
 
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
+def pair_distances(rng, n_atoms):
+    atoms = 2 * rng.normal(size=(n_atoms, 3)) + 0.5 * rng.normal(size=(N, n_atoms, 3))
+    first, second = np.triu_indices(n_atoms, 1)
+    return np.linalg.norm(atoms[:, first] - atoms[:, second], axis=2)
+
+
+def correlations(rng, n):
+    rows = rng.normal(size=(N, n, 2 * n))
+    rows /= np.linalg.norm(rows, axis=2, keepdims=True)
+    return rows @ rows.mT
+
+
+def chords(rng, n_notes):
+    amplitude, phase = rng.uniform(0.5, 1.5, (2, N, n_notes, 1))
+    return (amplitude * np.sin(np.arange(1, n_notes + 1)[:, None] * np.linspace(0, 6, 80) + 2 * phase)).sum(1)
+
+
+def decays(rng):
+    rate, pitch, size = rng.uniform(1, 3, (3, N, 1))
+    t = np.linspace(0, 2, 100)
+    return size * np.exp(-rate * t) * np.cos(5 * pitch * t)
+
+
+def posed_shape(rng):
+    turned = Rotation.from_rotvec(rng.uniform(-1, 1, (N, 3))).as_matrix() @ rng.normal(size=(3, 15))
+    camera = turned + rng.uniform(-1, 1, (N, 3, 1)) * [[1], [1], [3]]
+    return camera[:, :2] / (camera[:, 2:] + 10)
+
+
+def hyperboloid(rng, d):
+    x = rng.normal(size=(N, d))
+    return np.c_[x, np.sqrt(1 + (x**2).sum(1))]
+
+
+def lorenz(rng):
+    x, y, z = rng.normal(size=(3, N)) * 5 + [[0], [0], [25]]
+    for _ in range(3000):
+        x, y, z = x + 0.05 * (y - x), y + 0.005 * (x * (28 - z) - y), z + 0.005 * (x * y - 8 / 3 * z)
+    return np.stack([x, y, z], 1)
+
+
+# These were written after the design and the calibration were final.
+HELD_OUT = {
+    "distances between 5 atoms": (9, lambda rng: pair_distances(rng, 5)),
+    "distances between 9 atoms": (21, lambda rng: pair_distances(rng, 9)),
+    "4 x 4 correlation matrices": (6, lambda rng: correlations(rng, 4)),
+    "7 x 7 correlation matrices": (21, lambda rng: correlations(rng, 7)),
+    "chords of 2 notes": (4, lambda rng: chords(rng, 2)),
+    "chords of 8 notes": (16, lambda rng: chords(rng, 8)),
+    "damped oscillations": (3, decays),
+    "a shape seen by a camera": (6, posed_shape),
+    "softmax of 5 factors": (5, lambda rng: softmax(rng.normal(size=(N, 5)) @ rng.normal(size=(5, 60)) / 3)),
+    "softmax of 15 factors": (
+        15,
+        lambda rng: softmax(rng.normal(size=(N, 15)) @ rng.normal(size=(15, 60)) / 5),
+    ),
+    "hyperboloid": (7, lambda rng: hyperboloid(rng, 7)),
+    "polynomials with 6 real roots": (
+        6,
+        lambda rng: (
+            np.linspace(-2, 2, 40) - 3 - rng.normal(size=(N, 6, 1)) / 3 + np.linspace(1, 5, 6)[:, None]
+        ).prod(1),
+    ),
+    "inverses of 3 x 3 matrices": (
+        9,
+        lambda rng: np.linalg.inv(np.eye(3) + 0.2 * rng.normal(size=(N, 3, 3))),
+    ),
+    "Lorenz attractor": (2.06, lorenz),
+}
+
+
 def problems(n_seeds):
     """Each problem's group, name, dimension and data."""
     for seed in range(FIRST_SEED, FIRST_SEED + n_seeds):
         rng = np.random.default_rng(seed)
         for name, manifold in datasets.BENCHMARKS.items():
-            X = datasets.benchmark(name, N, random_state=seed, dtype=torch.float64).numpy()
+            X = datasets.benchmark(name, N, random_state=seed).numpy()
             yield "standard 15" if manifold.standard else "other 9", name, manifold.dimension, X
         for noise in (0, 0.01, 0.1):
             for d in (2, 3, 5, 8, 12, 16, 24, 32, 40):
                 for activation in (np.tanh, np.sin):
                     yield f"networks, {noise:.0%} noise", f"d = {d}", d, network(rng, d, activation, noise)
-        for name, (d, sample) in GEOMETRY.items():
-            yield "geometry", name, d, sample(rng).reshape(N, -1)
+        for group, manifolds in (("geometry", GEOMETRY), ("held out", HELD_OUT)):
+            for name, (d, sample) in manifolds.items():
+                yield group, name, d, sample(rng).reshape(N, -1)
 
 
 def estimate_table(n_seeds=10):

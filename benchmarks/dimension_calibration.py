@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.dimension_families import problem
-from benchmarks.dimension_model import Problems, select
+from benchmarks.dimension_families import WEIGHTS, problem
+from benchmarks.dimension_model import Problems, fit
 from torchid import dimension
 from torchid.dimension.intervals import gride_terms, pareto_misfit
-from torchid.dimension.posterior import Evidence
+from torchid.dimension.evidence import Evidence
 from torchid.dimension.ratios import ratio_statistic
 from torchid.dimension.recommended import measure
 
 N_PROBLEMS = 6000
-N_TERMS = 80
+DIMENSIONS = (1, 2, 3, 5, 8)
 N_RUNS, N_POINTS, MAX_RANK = 4000, 256, 64
 RANKS = [
     (a, b)
@@ -45,7 +45,7 @@ def design_effect(scores):
 def designs():
     """The design effects of the pooled ratios, of Gride and of the Pareto test."""
     rng, pooled, gride, pearson = np.random.default_rng(0), [], [], []
-    for d in (1, 2, 3, 5, 8):
+    for d in DIMENSIONS:
         distances = torch.cat([torus_distances(rng, d) for _ in range(N_RUNS // 100)])
         pooled += [(k, design_effect(ratio_statistic(distances[..., :k]))) for k in (2, 3, 5, 10, 20, 32)]
         for n1, n2 in RANKS:
@@ -61,21 +61,21 @@ def designs():
     return {
         "pooled_design": np.polyfit(np.log(k / 2), effect, 1)[::-1].tolist(),
         "gride_design": solution.reshape(2, -1).tolist(),
-        "pareto_design": float(np.mean(pearson)),
+        "pareto_design": np.polyfit(np.power(DIMENSIONS, -2.0), pearson, 1)[::-1].tolist(),
     }
 
 
-def profiles():
-    """The profile and the dimension of each calibration problem."""
+def examples():
+    """The family, the profile and the dimension of each calibration problem."""
     for seed in range(N_PROBLEMS):
-        _, X, d = problem(seed)
-        yield measure(X, random_state=seed)[2], d
+        family, X, d = problem(seed)
+        yield family, measure(X, random_state=seed)[2], d
 
 
-def write(examples):
+def write(families, profiles, truths):
     """Fit everything, and store it to three decimals."""
-    problems = Problems([Evidence.of(profile) for profile, _ in examples], [d for _, d in examples])
-    model = {head: dict(sorted(terms.items())) for head, terms in select(problems, N_TERMS).items()}
+    weights = torch.tensor([WEIGHTS.get(family, 1.0) for family in families])
+    model = fit(Problems([Evidence.of(profile) for profile in profiles], truths), weights)
     rounded = json.loads(
         json.dumps(designs() | {"estimate": model}), parse_float=lambda x: round(float(x), 3)
     )
@@ -83,4 +83,4 @@ def write(examples):
 
 
 if __name__ == "__main__":
-    write(list(profiles()))
+    write(*zip(*examples(), strict=True))

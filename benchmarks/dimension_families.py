@@ -116,6 +116,16 @@ def product(rng, n, d):
     )
 
 
+def knotted(rng, n, d):
+    """Several small closed surfaces side by side, or the outer product of two pieces: curved at every scale."""
+    if rng.random() < 0.5:
+        sizes = np.bincount(rng.integers(max(2, d // rng.integers(1, 5)), size=d))
+        return np.hstack([standardized(closed(rng, n, size)) for size in sizes if size])
+    first = int(rng.integers(1, d))
+    left, right = closed(rng, n, first), (closed, latent)[rng.integers(2)](rng, n, d - first)
+    return (left[:, :, None] * right[:, None]).reshape(n, -1)
+
+
 def coiled(rng, n, d):
     """One variable winds round, until the turns come within a few neighbour distances of each other."""
     z = rng.random((n, d))
@@ -158,13 +168,20 @@ FAMILIES = {
 }
 
 
+# A cube and a product of spheres can look alike. These weights say which is the likelier to be met.
+WEIGHTS = {"flat": 3.0, "sparse": 0.6, "knotted": 0.2}
+
+
 def problem(seed):
     """A family's name, ``(points, features)`` data, and their dimension."""
     rng = np.random.default_rng([seed, 7])
     family = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
+    family = knotted if seed % 10 == 9 else family
     n = int(log_uniform(rng, *[(12, 300), (300, 6000), (6000, 30000)][rng.choice(3, p=[0.15, 0.8, 0.05])]))
-    highest = {flat: 300, network: 64, bumps: 12, coiled: 4, lattice: 16, fractal: 4}.get(family, 40)
-    d = int(log_uniform(rng, 2 if family is product else 1.5, max(3, min(highest, n / 3))))
+    highest = {flat: 300, network: 64, bumps: 12, coiled: 4, knotted: 24, lattice: 16, fractal: 4}.get(
+        family, 40
+    )
+    d = int(log_uniform(rng, 2 if family in (product, knotted) else 1.5, max(3, min(highest, n / 3))))
     x, dimension = fractal(rng, n, d) if family is fractal else (family(rng, n, d), d)
     x = standardized(x)
     if rng.random() < 0.45:

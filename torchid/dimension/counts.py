@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import torch
+from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator, NeighborEstimator, check_ties, ranks
@@ -149,3 +150,8 @@ class Lattice(DimensionEstimator):
         batch = points.shape[:-2]
         results = {"dimension": lattice_dimension(radii, counts).view(batch), "radii": radii.view(*batch, 2)}
         return self._publish(X, points, results)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.categorical, tags.input_tags.pairwise = True, self.metric == "precomputed"
+        return tags

@@ -20,6 +20,7 @@ from torchid.sampling import make_generator
 _REFERENCE_QUERIES = 1024
 # Beyond this size a reference costs much, and its statistics move little.
 _MAX_REFERENCE_POINTS = 2**17
+_LADDER = np.unique(np.geomspace(1, 2048, 26).round().astype(int))
 _CANDIDATES = 256
 _QUADRATURE = 128
 
@@ -78,19 +79,16 @@ def _ball(n_points: int, dimension: int, k: int, device: torch.device) -> list[f
     return concentration(distances.flatten(0, 1), patches).tolist()
 
 
-def _closest_ball(data: Tensor, n_points: int, k: int, largest: int) -> float:
+def _closest_ball(data: Tensor, n_points: int, k: int) -> float:
     """Walk up a ladder of dimensions until the divergence rises, then interpolate between the rungs."""
     ladder: list[int] = []
     balls = data.new_empty(0, 3)
-    dimension = min(max(1, int(0.6 * float(data[0]))), max(1, largest - 1))
-    while len(ladder) < 2 or int(divergence(data, balls, k).argmin()) == len(ladder) - 1:
+    start = int(_LADDER.searchsorted(0.8 * float(data[0]), "right")) - 1
+    for dimension in _LADDER[max(0, min(start, len(_LADDER) - 2)) :].tolist():
         ball = _ball(min(n_points, _MAX_REFERENCE_POINTS), dimension, k, data.device)
         ladder, balls = [*ladder, dimension], torch.cat([balls, data.new_tensor([ball])])
-        if dimension == largest:
+        if int(divergence(data, balls, k).argmin()) < len(ladder) - 1:
             break
-        dimension = min(math.ceil(1.35 * dimension), largest)
-    if len(ladder) == 1:
-        return ladder[0]
     candidates = np.geomspace(ladder[0], ladder[-1], _CANDIDATES)
     between = data.new_tensor(PchipInterpolator(ladder, balls.cpu().numpy())(candidates))
     return candidates[int(divergence(data, between, k).argmin())]
@@ -98,11 +96,12 @@ def _closest_ball(data: Tensor, n_points: int, k: int, largest: int) -> float:
 
 @dataclass(eq=False, repr=False)
 class DANCo(NeighborEstimator):
-    """Dimensionality from angle and norm concentration (Ceruti et al., 2014), at most the number of features.
+    """Dimensionality from angle and norm concentration (Ceruti et al., 2014).
 
     The data's statistics are compared with those of simulated balls of as many points. scikit-dimension
-    simulates every dimension up to the number of features, and caps the balls' ratio estimates at ``k``; here
-    a few dimensions around the answer are simulated, uncapped, and remembered for the next fit.
+    simulates every dimension up to the number of features, stops there, and stays close to whole numbers. Here
+    a few dimensions around the answer are simulated and remembered for the next fit, and idle features don't
+    change the answer.
     """
 
     k: int = 10
@@ -113,12 +112,10 @@ class DANCo(NeighborEstimator):
         return (ranks(self.k, 3)[0] + 1,) * 2
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("DANCo", hood.distances, hood.valid)
+        check_ties("DANCo", hood.distances[..., :2], hood.valid)
         data = concentration(hood.distances, Patches.of(hood), hood.valid)
         found = [
-            _closest_ball(cloud, n_points, self.k, hood.source.shape[-1])
-            if cloud.isfinite().all()
-            else math.nan
+            _closest_ball(cloud, n_points, self.k) if cloud.isfinite().all() else math.nan
             for cloud, n_points in zip(data.view(-1, 3), hood.n_points.flatten().tolist(), strict=True)
         ]
         return {"dimension": data.new_tensor(found).view(data.shape[:-1])}

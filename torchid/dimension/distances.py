@@ -115,7 +115,7 @@ class MiND_ML(NeighborEstimator):
         return (ranks(self.k, 1)[0] + 1,) * 2
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("MiND_ML", hood.distances, hood.valid, group)
+        check_ties("MiND_ML", hood.distances[..., :2], hood.valid, group)
         log_mu = (hood.distances[..., -1] / hood.distances[..., 0]).log()
         return {"dimension": gride(log_mu, 1, hood.distances.shape[-1], hood.valid, group)}
 

@@ -22,7 +22,7 @@ def whitened_directions(points: Tensor, mask: Tensor, condition_number: float) -
 
     ``(..., points, features) -> (..., points, components)``, zero in masked rows.
     """
-    points = points.double().mT
+    points = points.mT
     points = (points - masked_mean(points, mask[..., None, :])[..., None]).mT * mask[..., None]
     wide = points.shape[-1] > points.shape[-2]
     require(32 * mask[..., 0].numel() * min(points.shape[-2:]) ** 2, "The covariance matrix", points.device)
@@ -34,14 +34,14 @@ def whitened_directions(points: Tensor, mask: Tensor, condition_number: float) -
 
 
 def sphere_dimension(share: Tensor, alpha: Tensor) -> Tensor:
-    """The ``n`` that solves ``share = (1 - alpha^2)^((n - 1) / 2) / (alpha sqrt(2 pi n))``."""
+    """The ``n >= 1`` that solves ``share = (1 - alpha^2)^((n - 1) / 2) / (alpha sqrt(2 pi n))``."""
     rate = -torch.log1p(-alpha.square())
     target = (rate / (2 * math.pi * (share * alpha).square())).log() + rate
     # w = n * rate solves w + log w = target, which is convex in log w.
     log_w = torch.nn.functional.softplus(target).log()
     for _ in range(_NEWTON_STEPS):
         log_w = log_w - (log_w.exp() + log_w - target) / (log_w.exp() + 1)
-    return log_w.exp() / rate
+    return (log_w.exp() / rate).clamp_min(1)
 
 
 @dataclass(eq=False, repr=False)
@@ -51,7 +51,8 @@ class FisherS(NeighborEstimator):
     The data are whitened and put on the unit sphere, where ``y`` is inseparable from ``x`` if
     ``x . y >= alpha``. Of ``alpha = 0.6, 0.62, ..., 0.98``, the one nearest to nine tenths of the largest that
     leaves a pair inseparable is used, as ``alpha_``. ``dimension_`` comes from the share of inseparable pairs,
-    and ``dimension_pw_`` from each point's own share, counted as at least one point.
+    and ``dimension_pw_`` from each point's own share, counted as at least one point. Where one
+    component is left, scikit-dimension's formula gives 0.89, and this gives 1.
 
     Args:
         condition_number: components whose variance is smaller than the largest by this factor are dropped.
@@ -70,7 +71,7 @@ class FisherS(NeighborEstimator):
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
         device = hood.distances.device
-        points = hood.space.prepare(hood.points, device)
+        points = hood.space.prepare(hood.points, device).double() / hood.distances[..., :1, :1]
         present = hood.valid if hood.rows is None else hood.valid.new_ones(len(points))
         directions = whitened_directions(points, present, self.condition_number)
         rows = torch.arange(points.shape[-2], device=device) if hood.rows is None else hood.rows

@@ -14,6 +14,7 @@ from torchid.dimension.base import NeighborEstimator, check_ties
 from torchid.dimension.ratios import masked_mean
 from torchid.distributed import Group
 from torchid.inputs import check_count, check_number
+from torchid.memory import chunks
 from torchid.neighbors import Neighborhood
 
 _SIZES = 8
@@ -75,7 +76,7 @@ class KNNGraph(NeighborEstimator):
     power: float = 1.0
 
     def _ranks(self) -> tuple[int, int]:
-        return 4 * check_count(self.k, "k") + 24, 2 * self.k + 2
+        return 4 * check_count(self.k, "k") + 24, self.k + 2
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
         check_ties("KNNGraph", hood.distances[..., : 2 * self.k], hood.valid, group)
@@ -95,11 +96,11 @@ class PH(NeighborEstimator):
 
     Args:
         power: the exponent of the lifetimes.
-        n_subsamples: how many random subsamples to fit.
+        n_subsamples: how many random subsamples to fit. By default 32, and more below 256 points.
     """
 
     power: float = 1.0
-    n_subsamples: int = 32
+    n_subsamples: int | None = None
 
     _sums_over_ranks = False
 
@@ -121,17 +122,22 @@ class PH(NeighborEstimator):
         lengths, order = lengths[once].sort()
         first, second = nodes.expand_as(ends)[once][order], ends[once][order]
 
-        generator = self._generator()
-        shares = torch.linspace(0.5, 1, check_count(self.n_subsamples, "n_subsamples", 2))
-        sizes = (valid.sum(1, keepdim=True) * shares.to(device)).ceil().double()
-        means = []
-        for size in sizes.T:
-            # One order of the rows serves every cloud, so that a batch equals a loop.
-            shuffle = torch.randperm(n_rows, generator=generator).to(device)
-            kept = (valid[:, shuffle].cumsum(1) <= size[:, None])[:, shuffle.argsort()].flatten()
-            inside = (kept[first] & kept[second]).nonzero()[:, 0]
-            tree = inside[spanning_forest(first[inside], second[inside], valid.numel())]
-            edges = torch.stack([lengths[tree] ** power, torch.ones_like(lengths[tree])], 1)
-            sums = edges.new_zeros(n_clouds, 2).index_put_((first[tree] // n_rows,), edges, accumulate=True)
-            means.append(sums[:, 0] / sums[:, 1])
-        return {"dimension": growth_dimension(sizes, torch.stack(means, 1), power).view(hood.n_points.shape)}
+        wanted = max(32, 8192 // n_rows) if self.n_subsamples is None else self.n_subsamples
+        shares = torch.linspace(0.5, 1, check_count(wanted, "n_subsamples", 2), device=device)
+        sizes, generator = (shares[:, None] * valid.sum(1)).ceil().double(), self._generator()
+        sums = lengths.new_zeros(len(shares), n_clouds, 2)
+        for part in chunks(len(shares), 32 * len(lengths), device):
+            # Each cloud of a batch gets the same orders of its rows, so that a batch equals a loop.
+            shuffles = torch.stack([torch.randperm(n_rows, generator=generator) for _ in shares[part]])
+            shuffles = shuffles.to(device)[:, None].expand(-1, n_clouds, -1)
+            early = valid.expand_as(shuffles).gather(2, shuffles).cumsum(2) <= sizes[part, :, None]
+            kept = torch.empty_like(early).scatter_(2, shuffles, early).flatten(1)
+            # The subsamples are the separate components of one graph.
+            sample, edge = (kept.index_select(1, first) & kept.index_select(1, second)).nonzero().T
+            starts = sample * valid.numel()
+            tree = spanning_forest(first[edge] + starts, second[edge] + starts, kept.numel())
+            sample, edge = sample[tree], edge[tree]
+            terms = torch.stack([lengths[edge] ** power, torch.ones_like(lengths[edge])], 1)
+            sums[part].index_put_((sample, first[edge] // n_rows), terms, accumulate=True)
+        dimension = growth_dimension(sizes.T, (sums[..., 0] / sums[..., 1]).T, power)
+        return {"dimension": dimension.view(hood.n_points.shape)}

@@ -89,7 +89,8 @@ def pareto_misfit(log_mu: Tensor, mask: Tensor | None = None, group: Group = Non
     return excess.abs().sum(-1) / 2, (count * _BINS * excess.square()).sum(-1)
 
 
-def pareto_pvalue(pearson: Tensor) -> Tensor:
+def pareto_pvalue(pearson: Tensor, dimension: Tensor) -> Tensor:
     """The chance of so large a statistic from `pareto_misfit` if the ratios follow one Pareto law."""
-    freedom = torch.full_like(pearson, _BINS - 2)
-    return torch.special.gammaincc(freedom / 2, pearson / (2 * CALIBRATION["pareto_design"]))
+    far, near = CALIBRATION["pareto_design"]
+    design = far + near / dimension.clamp_min(1).square()
+    return torch.special.gammaincc(torch.full_like(pearson, _BINS / 2 - 1), pearson / (2 * design))

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from torchid.dimension.base import convert
-from torchid.dimension.evidence import Profile
+from torchid.dimension.profile import Profile
 from torchid.dimension.posterior import Posterior
 from torchid.dimension.scales import Scales, gride_scales
-from torchid.dimension.survey import ESTIMATE_K, Rung, survey
+from torchid.dimension.survey import ESTIMATE_K, Rung, distance_matrix, survey
 from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count, check_number
 from torchid.neighbors import Neighborhood, Neighbors, neighborhood
+from torchid.neighbors.api import open_cloud
 from torchid.sampling import Seed, make_generator
 
 _QUERIES = 1024
@@ -28,7 +29,7 @@ class Estimate:
     """The result of `estimate`. For a batch the numbers gain its axes, and the rest are lists over its clouds.
 
     Attributes:
-        dimension: the median of the calibrated distribution. It is a whole number unless the data say otherwise.
+        dimension: the value of least expected relative error: a whole number, unless the data say otherwise.
         interval: ``(2,)``. It allows for bias as well as sampling error, and is one number twice if that is sure.
         scales: the uncorrected Gride estimate against scale.
         notes: plain sentences on what was found, and on what limits the answer.
@@ -96,7 +97,12 @@ def estimate(
     if known is not None:
         metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
     clouds = points.flatten(0, -3)
-    masks = [None] * len(clouds) if mask is None else as_tensor(mask, "mask").reshape(len(clouds), -1)
+    masks: Any = [None] * len(clouds)
+    if mask is not None:
+        masks = as_tensor(mask, "mask")
+        if masks.shape != points.shape[:-1]:
+            raise ValueError(f"mask must have shape {tuple(points.shape[:-1])}; got {tuple(masks.shape)}.")
+        masks = masks.flatten(0, -2)
     results = []
     for index, (cloud, rows) in enumerate(zip(clouds, masks, strict=True)):
         try:
@@ -122,14 +128,23 @@ def measure(
 ) -> tuple[Neighborhood, list[Rung], Profile]:
     """Everything that `estimate` reads from one cloud."""
     generator = make_generator(random_state, torch.device("cpu"))
+    if _is_wide(X) and search.get("metric", "euclidean") == "euclidean" and search.get("period") is None:
+        _, cloud = open_cloud(X, "euclidean", None, search.get("mask"), search.get("device"), "auto", None)
+        X, search = distance_matrix(cloud), search | {"metric": "precomputed"}
     hood = neighborhood(X, ESTIMATE_K, min_k=2, max_queries=max_queries, generator=generator, **search)
     rungs, whole = survey(hood, generator)
     return hood, rungs, Profile.of(rungs, whole, int(hood.n_points))
 
 
+def _is_wide(X: ArrayLike | Neighbors) -> bool:
+    """Whether one pass for all the distances is cheaper than gathering so many features for every patch."""
+    return isinstance(X, torch.Tensor) and X.ndim == 2 and ESTIMATE_K < len(X) < X.shape[1] / 2
+
+
 def _conclude(hood: Neighborhood, rungs: list[Rung], profile: Profile, tail: float) -> Estimate:
     posterior = Posterior.of(profile)
-    dimension, low, high = posterior.quantile([0.5, tail, 1 - tail])
+    dimension, (low, high) = posterior.best(), posterior.quantile([tail, 1 - tail])
+    low, high = min(low, dimension), max(high, dimension)
     agreeing = posterior.weights * (abs(posterior.values / dimension - 1) < 0.1)
     at = int(np.bincount(posterior.rungs, agreeing).argmax())
     first = profile.usable[0]
@@ -149,7 +164,7 @@ def _conclude(hood: Neighborhood, rungs: list[Rung], profile: Profile, tail: flo
     return Estimate(
         hood.distances.new_tensor(dimension),
         hood.distances.new_tensor([low, high]),
-        _curve(rungs[first:], profile.n_points, 1 - 2 * tail),
+        _curve(rungs[first if profile.tied else 0 :], profile.n_points, 1 - 2 * tail),
         _notes(
             profile, int(hood.n_duplicates), dimension, at, radius if noisy else None, plateau, sure, mixing
         ),
@@ -189,7 +204,7 @@ def _notes(
         notes.append(
             f"Duplicates: {n_duplicates:,} of {profile.n_points + n_duplicates:,} rows were merged into others."
         )
-    if profile.usable[0]:
+    if profile.tied:
         notes.append(
             f"Ties: {profile.ties[0]:.0%} of the points have two equally near neighbours, as on a grid or in "
             "integer data, so the smallest scales were passed over."
@@ -199,7 +214,7 @@ def _notes(
             f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the answer is "
             f"read at a radius of {past_noise:.3g}."
         )
-    if not plateau and not sure:
+    if not plateau and not sure and len(curve) > 2:
         notes.append(
             f"No plateau: the distance ratios move between {curve.min():.1f} and {curve.max():.1f} with the "
             "scale, so the dimension depends on the scale at which you look."
@@ -207,7 +222,7 @@ def _notes(
     if profile.n_points < max(30, 2 ** min(dimension, 64)):
         basis = "the spectrum" if sure else "a correction calibrated on simulated manifolds"
         notes.append(
-            f"Few points: {profile.n_points:,} are too few to fill {dimension:.3g} dimensions. The distance "
+            f"Few points: {profile.n_points:,} are too few to fill a space of dimension {dimension:.3g}. The distance "
             f"ratios alone give {profile.ratios[at]:.1f}; the answer rests on {basis}."
         )
     if mixing > _MIXING:

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator, check_ties
@@ -90,6 +91,7 @@ class _ScaleEstimator(NeighborEstimator):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the dimension against the scale, and return the Axes."""
+        check_is_fitted(self)
         return self.scales_.plot(ax)
 
 

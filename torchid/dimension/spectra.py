@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator, NeighborEstimator, per_point, ranks
-from torchid.dimension.patches import eigenvalues, map_patches, scatter_spectrum
+from torchid.dimension.patches import eigenvalues, map_patches
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, check_choice, check_number
 from torchid.memory import chunks, require
@@ -67,13 +67,22 @@ def covariance_spectrum(points: Tensor, mask: Tensor | None, device: torch.devic
 
     if n_features > n_points:
         vectors = shifted(slice(None))
-        return scatter_spectrum(vectors - weights * vectors.sum(1, keepdim=True) / count) / (count[:, 0] - 1)
-    sums, scatter = torch.zeros_like(origin), origin.new_zeros(n_clouds, n_features, n_features)
-    for rows in chunks(n_points, 32 * n_clouds * n_features, device):
-        part = shifted(rows)
-        sums += part.sum(1, keepdim=True)
-        scatter.baddbmm_(part.mT, part)
-    return eigenvalues(scatter - sums.mT * sums / count) / (count[:, 0] - 1)
+        vectors -= weights * vectors.sum(1, keepdim=True) / count
+        scatter = vectors @ vectors.mT
+    else:
+        sums, scatter = torch.zeros_like(origin), origin.new_zeros(n_clouds, n_features, n_features)
+        for rows in chunks(n_points, 32 * n_clouds * n_features, device):
+            part = shifted(rows)
+            sums += part.sum(1, keepdim=True)
+            scatter.baddbmm_(part.mT, part)
+        scatter -= sums.mT * sums / count
+    spread = scatter.diagonal(0, 1, 2).sum(1)
+    if not ((spread > 0) & (spread < torch.inf)).all():
+        raise ValueError(
+            f"The variance of X, with n_samples={n_points}, is zero or beyond float64: its rows are all "
+            "equal, or it needs rescaling."
+        )
+    return eigenvalues(scatter) / (count[:, 0] - 1)
 
 
 def _check_rule(rule: str, threshold: float | None) -> None:
@@ -112,8 +121,6 @@ class PCA(DimensionEstimator):
         data, mask = (X.points, X.mask if mask is None else mask) if isinstance(X, Neighbors) else (X, mask)
         points, cloud = open_cloud(data, "euclidean", None, mask, self.device, "auto", None)
         spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device).view(*points.shape[:-2], -1)
-        if not (spectrum[..., 0] > 0).all():
-            raise ValueError(f"PCA needs 2 distinct rows, but X has n_samples={points.shape[-2]}, all equal.")
         dimension = spectrum_dimension(spectrum, self.rule, self.threshold)
         return self._publish(X, points, {"dimension": dimension, "explained_variance": spectrum.clamp_min(0)})
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchid.dimension.patches import Patches
 from torchid.dimension.scales import doubling_ranks
-from torchid.memory import budget
+from torchid.memory import budget, chunks
 from torchid.neighbors import Neighborhood
 from torchid.neighbors.cloud import Cloud
 
@@ -16,6 +16,7 @@ ESTIMATE_K = 128
 _THINNING = 4
 _THINNED_QUERIES = 256
 _WHOLE = 2048
+_STRAY = 1000
 # The entries of all the patches' Gram matrices at one scale, within limits on the number of patches.
 _ENTRIES, _FEWEST_PATCHES, _MOST_PATCHES = 2**18, 32, 256
 
@@ -51,7 +52,9 @@ def _spectra(patches: Patches, members: Tensor) -> Tensor:
 
 def _rungs(patches: Patches, lengths: Tensor, thinning: float, above: int) -> list[Rung]:
     """The rungs beyond the rank ``above``, from patches in random order and their members' lengths."""
-    apart = lengths[:, 0] > 0
+    # A stray point, from which all others are about equally far, says nothing of the manifold.
+    nearest = lengths[:, 0].sort().values
+    apart = (lengths[:, 0] > 0) & (lengths[:, 0] <= _STRAY * nearest[int(0.99 * (len(nearest) - 1))])
     lengths, members = (
         lengths[apart].double(),
         torch.cat([patches.centres[:, None], patches.members], 1)[apart],
@@ -83,6 +86,23 @@ def _search_among(patches: Patches, rows: Tensor, k: int) -> tuple[Tensor, Tenso
     cloud = Cloud(source[rows.to(source.device)][None], space, None, device)
     lengths, indices = cloud.neighbors(k, torch.searchsorted(rows, asked))
     return lengths[0], rows[indices[0]]
+
+
+def distance_matrix(cloud: Cloud) -> Tensor:
+    """One cloud's ``(points, points)`` Euclidean distances, from float64 products of a few features at a time."""
+    points, device = cloud.points[0], cloud.device
+    rows = torch.arange(len(points), device=device)
+    sample = (rows if cloud.mask is None else rows[cloud.mask[0]])[:15].to(points.device)
+    # About a median, far from the origin and from outliers, the products don't cancel.
+    centre = points[sample].to(device, torch.float64).median(0).values
+    unit = float((points[sample].to(device) - centre).abs().max()) or 1.0
+    gram = centre.new_zeros(len(points), len(points))
+    for part in chunks(points.shape[1], 8 * min(len(points), 1024), device):
+        offsets = (points[:, part].to(device) - centre[part]).div_(unit)
+        gram.addmm_(offsets, offsets.T)
+    sums = gram.diagonal() + gram.diagonal()[:, None]
+    squares = sums.sub(gram, alpha=2)
+    return squares.masked_fill_(squares < 1e-14 * sums, 0).sqrt_().mul_(unit)
 
 
 def survey(hood: Neighborhood, generator: torch.Generator) -> tuple[list[Rung], Tensor]:

@@ -98,7 +98,7 @@ class TwoNN(NeighborEstimator):
         check_is_fitted(self)
         distance, pearson = pareto_misfit(as_tensor(self.log_ratios_), as_tensor(self.valid_), process_group)
         output = Output.like(self.log_ratios_)
-        return GoodnessOfFit(output(distance), output(pareto_pvalue(pearson)))
+        return GoodnessOfFit(output(distance), output(pareto_pvalue(pearson, as_tensor(self.dimension_))))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the ratios against the fitted line, and return the Axes."""

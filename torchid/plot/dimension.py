@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from sklearn.utils.validation import check_is_fitted
 
+from torchid.dimension import Estimate, Scales
 from torchid.dimension.ratios import ordered_ratios
 from torchid.inputs import as_tensor
 from torchid.plot.common import axes, to_numpy
@@ -40,26 +41,31 @@ def plot_scales(fitted: Any, ax: Any = None) -> Any:
 
     Noise raises the left end, and curvature and edges move the right; a plateau between them is the dimension.
     """
-    scales = getattr(fitted, "scales", None) or getattr(fitted, "scales_", fitted)
-    if not hasattr(scales, "radii"):
-        check_is_fitted(fitted)
-        raise ValueError(f"{type(fitted).__name__} has no curve over scales.")
-    radii, dimensions = (
-        to_numpy(v).reshape(-1, len(scales.ranks)) for v in (scales.radii, scales.dimensions)
-    )
-    intervals = to_numpy(scales.intervals).reshape(*radii.shape, 2)
+    if not isinstance(fitted, Estimate | Scales):
+        check_is_fitted(fitted, "scales_")
+    scales = fitted.scales if isinstance(fitted, Estimate) else getattr(fitted, "scales_", fitted)
     ax = axes(ax)
-    for x, y, band in zip(radii, dimensions, intervals, strict=True):
-        (line,) = ax.plot(x, y, "o-", markersize=4, label="distance ratios")
-        ax.fill_between(x, *band.T, color=line.get_color(), alpha=0.2, linewidth=0)
-    if hasattr(fitted, "notes"):
+    for curves in scales if isinstance(scales, list) else [scales]:
+        table = np.concatenate(
+            [
+                to_numpy(curves.radii)[..., None],
+                to_numpy(curves.dimensions)[..., None],
+                to_numpy(curves.intervals),
+            ],
+            -1,
+        )
+        for radii, dimensions, low, high in table.reshape(-1, *table.shape[-2:]).mT:
+            (line,) = ax.plot(radii, dimensions, "o-", markersize=4, label="distance ratios")
+            ax.fill_between(radii, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    if isinstance(fitted, Estimate) and not isinstance(scales, list):
         ax.axhline(float(fitted.dimension), color="C1", label=f"estimate: {float(fitted.dimension):.3g}")
         ax.axhspan(*to_numpy(fitted.interval), color="C1", alpha=0.15, linewidth=0)
         ax.legend()
     ax.set(xscale="log", xlabel="neighbourhood radius", ylabel="dimension", title="Dimension by scale")
     ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
-    if radii.max() < 100 * radii.min():
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    left, right = ax.get_xlim()
+    if right < 100 * left:
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right > 8 * left else np.arange(1, 10)))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.xaxis.set_minor_formatter(NullFormatter())
     return ax

@@ -1,0 +1,210 @@
+"""`estimate` on manifolds of known dimension, on awkward input, and in what it tells the user."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits, load_iris
+
+import torchid
+from benchmarks import dimension_accuracy as accuracy
+from torchid import datasets
+from torchid.dimension import ESTIMATE_K
+
+G = np.random.default_rng(0).normal(size=(1000, 5))
+W = (G @ np.linalg.qr(np.random.default_rng(1).normal(size=(256, 5)))[0].T).astype(np.float32)
+GRID = np.indices((20, 20)).reshape(2, -1).T
+
+
+@pytest.fixture(scope="module")
+def estimate(device):
+    return lambda X, **settings: torchid.estimate(X, device=device, **settings)
+
+
+def topics(result):
+    return [note.split(":")[0] for note in result.notes]
+
+
+def test_the_benchmark_manifolds(estimate):
+    errors, covered = {True: [], False: []}, []
+    for name, manifold in datasets.BENCHMARKS.items():
+        result = estimate(datasets.benchmark(name, random_state=0))
+        errors[manifold.standard].append(abs(float(result.dimension) / manifold.dimension - 1))
+        covered.append(bool(result.interval[0] <= manifold.dimension <= result.interval[1]))
+    assert np.mean(errors[True]) <= 0.015
+    assert np.mean(errors[False]) <= 0.07
+    assert np.mean(covered) >= 0.9
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_random_networks(estimate, noise):
+    truths = np.array([2, 5, 12, 24, 40])
+    found = [
+        float(estimate(datasets.random_manifold(2500, d, 100, noise=noise, random_state=0)).dimension)
+        for d in truths
+    ]
+    assert np.abs(found / truths - 1).mean() <= 0.065
+
+
+def test_a_fractal_is_not_rounded(estimate):
+    corners = np.array([[0, 0], [1, 0], [0.5, 0.87]])[np.random.default_rng(0).integers(3, size=(24, 4000))]
+    gasket = np.tensordot(0.5 ** np.arange(24), corners, 1)
+    result = estimate(gasket)
+    assert result.dimension == pytest.approx(np.log2(3), rel=0.08)
+    assert result.method == "ratios"
+
+
+def test_a_thin_tube_is_not_mistaken_for_noise(estimate):
+    u, v = np.random.default_rng(0).uniform(0, 2 * np.pi, (2, 4000, 1))
+    assert estimate(np.hstack([(1 + 0.1 * np.cos(v)) * accuracy.circles(u), 0.1 * np.sin(v)])).dimension == 2
+
+
+def test_the_plateau_above_noise(estimate):
+    sheet = np.c_[
+        datasets.swiss_roll(5000, random_state=0)[0], np.random.default_rng(0).normal(0, 0.15, (5000, 30))
+    ]
+    result = estimate(sheet)
+    assert torchid.TwoNN().fit(sheet).dimension_ > 8
+    assert (result.dimension, topics(result)) == (2, ["Noise at small scales"])
+    assert result.radius > result.scales.radii[1]
+
+
+def test_the_noisy_moebius_strip(estimate, data_dir):
+    strip = np.loadtxt(data_dir / "Fig1_mobius.dat")
+    assert (
+        estimate(np.c_[strip, np.random.default_rng(0).uniform(-0.01, 0.01, (len(strip), 47))]).dimension == 2
+    )
+
+
+AWKWARD = {
+    "tiny": (G.astype(np.float32) * 1e-20, 5),
+    "huge": (G.astype(np.float32) * 1e20, 5),
+    "beyond squares": (G * 1e200, 5),
+    "offset": (W + 1000, 5),
+    "far clusters": (np.vstack([W[:500], W[500:] + 1e4]), 5),
+    "an outlier": (np.vstack([G, np.full((1, 5), 1e7)]), 5),
+    "few rows": (W[:50], 5),
+    "one column": (G[:, :1], 1),
+    "constant column": (np.c_[G, np.ones(1000)], 5),
+    "unequal units": (G * [1, 2, 4, 8, 16], 5),
+    "heavy tails": (np.random.default_rng(0).standard_t(2, (1000, 5)), 5),
+    "grid": (GRID, 2),
+    "turned grid": (GRID @ W[:2], 2),
+    "evenly spaced": (np.arange(200)[:, None], 1),
+    "sparse integers": (np.random.default_rng(0).integers(10, size=(1000, 5)), 5),
+    "dense integers": (np.random.default_rng(0).integers(10, size=(20_000, 5)), 5),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_input(estimate, name):
+    X, d = AWKWARD[name]
+    result = estimate(X)
+    assert result.dimension == pytest.approx(d, rel=0.05)
+    assert result.interval[0] <= d <= result.interval[1]
+    assert np.isfinite(result.scales.intervals).all()
+
+
+def test_bits(estimate):
+    # The corners of a 16-cube lie on a 15-sphere, so either reading is fair.
+    bits = np.random.default_rng(0).integers(2, size=(1000, 16)).astype(bool)
+    result = estimate(bits)
+    assert result.dimension in (15, 16)
+    assert estimate(np.tile(bits, 3), metric="hamming").dimension == result.dimension
+
+
+def test_notes(estimate):
+    assert estimate(G).notes == []
+    repeated = estimate(np.vstack([G, G[:100] * (1 + 1e-7)]))
+    assert (repeated.dimension, repeated.n_duplicates, topics(repeated)) == (5, 100, ["Duplicates"])
+    assert topics(estimate(GRID)) == ["Ties"]
+    assert topics(estimate(datasets.benchmark("M12_Norm", random_state=0))) == ["Few points"]
+    assert "No plateau" in topics(estimate(load_digits().data))
+    mixed = estimate(datasets.gaussian_mixture(1000, (2, 9), offset=3, random_state=0)[0])
+    assert "Regions differ in dimension" in topics(mixed)
+    assert mixed.interval[0] <= 2 < 7 < mixed.interval[1]
+    assert 3 <= estimate(load_iris().data).dimension <= 4
+
+
+@pytest.mark.parametrize("n", [3, 4, 6, 11])
+def test_a_handful_of_points_claims_little(estimate, n):
+    result = estimate(G[:n])
+    assert result.interval.tolist() == [1, 5]
+    assert "Few points" in topics(result)
+
+
+def test_other_ways_to_give_the_same_data(estimate):
+    X = datasets.random_manifold(1200, 10, 16, curvature=2, random_state=0, dtype=torch.float64).numpy()
+    expected = estimate(X)
+    with torchid.memory_budget(2**20):
+        streamed = estimate(X)
+    others = [estimate(torchid.knn(X, k)) for k in (3, ESTIMATE_K)]
+    for result in (streamed, estimate(cdist(X, X), metric="precomputed"), *others):
+        np.testing.assert_allclose(
+            [result.dimension, *result.interval], [expected.dimension, *expected.interval]
+        )
+        np.testing.assert_allclose(result.scales.dimensions, expected.scales.dimensions)
+
+
+def test_wide_data_give_the_answer_of_their_span(estimate):
+    X = datasets.random_manifold(200, 6, 12, curvature=2, random_state=0, dtype=torch.float64).numpy()
+    X = X[np.r_[0:200, 0:20]]
+    wide = X @ np.linalg.qr(np.random.default_rng(0).normal(size=(900, 12)))[0].T + 100
+    expected, result = estimate(X), estimate(wide)
+    assert (result.dimension, result.n_duplicates) == (expected.dimension, 20)
+    np.testing.assert_allclose(result.scales.radii, expected.scales.radii)
+
+
+def test_metrics(estimate):
+    rng = np.random.default_rng(0)
+    box = estimate(rng.random((1500, 3)), period=1)
+    assert box.dimension == 3
+    np.testing.assert_allclose(box.scales.dimensions[box.scales.ranks < 600], 3, rtol=0.12)
+    assert estimate(G, metric="cosine").dimension == 4
+    assert estimate(G, metric="manhattan").dimension == 5
+
+
+def test_a_batch_of_tensors(device):
+    X = torch.tensor(np.stack([G[:400], G[400:800] * [1, 1, 0, 0, 0]]), device=device)
+    mask = torch.arange(400, device=device) < torch.tensor([[400], [300]], device=device)
+    result = torchid.estimate(X, mask=mask)
+    assert result.dimension.device == result.scales[1].radii.device == device
+    assert (result.dimension.tolist(), result.n_points.tolist()) == ([5, 2], [400, 300])
+    assert torch.equal(result.scales[1].dimensions, torchid.estimate(X[1, :300]).scales.dimensions)
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 2**31), scale=st.floats(1e-6, 1e6))
+def test_symmetries(estimate, seed, scale):
+    rng = np.random.default_rng(seed)
+    X = datasets.random_manifold(200, 6, 12, curvature=2, random_state=seed, dtype=torch.float64).numpy()
+    moved = scale * (X @ np.linalg.qr(rng.normal(size=(12, 12)))[0] + rng.normal(size=12))
+    state, copy = torch.get_rng_state(), moved.copy()
+    first, second = estimate(X), estimate(moved)
+    np.testing.assert_allclose(
+        [second.dimension, *second.interval], [first.dimension, *first.interval], rtol=1e-6
+    )
+    assert second.radius == pytest.approx(scale * first.radius)
+    assert first.interval[0] <= estimate(rng.permutation(X)).dimension <= first.interval[1]
+    assert torch.equal(state, torch.get_rng_state())
+    np.testing.assert_array_equal(moved, copy)
+
+
+@pytest.mark.parametrize(
+    ("X", "settings", "message"),
+    [
+        (np.ones((30, 3)), {}, "n_samples=30, of which 1 distinct"),
+        (G[:2], {}, "at least 3"),
+        (G[:0], {}, "empty"),
+        (G[:, 0], {}, "Reshape"),
+        (np.stack([G, G * np.nan]), {}, "cloud 1.*NaN at row 0"),
+        (np.stack([G, G]), {"mask": np.ones(1000)}, "mask must have shape"),
+        (G, {"confidence": 1}, "confidence"),
+        (G, {"max_queries": 3}, "max_queries"),
+    ],
+)
+def test_bad_input_is_named(estimate, X, settings, message):
+    with pytest.raises(ValueError, match=message):
+        estimate(X, **settings)

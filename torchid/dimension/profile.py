@@ -1,0 +1,110 @@
+"""A survey reduced to a few numbers per scale, on the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import digamma
+from torch import Tensor
+
+from torchid.dimension.base import MAX_TIED_SHARE, tied_share
+from torchid.dimension.survey import Rung
+
+# A direction with less than this share of the largest variance is absent.
+_ABSENT = 1e-6
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One row per rung. ``sizes``, ``participation``, ``gaps`` and ``tails`` have a last row for the whole cloud.
+
+    Attributes:
+        ranks: the points of the full data within each scale.
+        sizes: the neighbours in a patch.
+        ratios: the dimension that the growth of the distances shows, without any correction.
+        ties: the share of tied distances.
+        density: the standard deviation of the log radius.
+        mixing: the variance of the points' own log dimensions, beyond chance.
+        balance: the share of the neighbours' squared offsets that remains about their mean.
+        participation: the participation ratio of the patches, corrected for their size.
+        gaps: column ``j`` is the log ratio of the eigenvalues ``j`` and ``j + 1``, counted from 1.
+        tails: column ``j`` is the share of the variance beyond the first ``j`` directions.
+        span: the number of directions that the data occupy.
+    """
+
+    n_points: int
+    ranks: np.ndarray
+    sizes: np.ndarray
+    ratios: np.ndarray
+    ties: np.ndarray
+    density: np.ndarray
+    mixing: np.ndarray
+    balance: np.ndarray
+    participation: np.ndarray
+    gaps: np.ndarray
+    tails: np.ndarray
+    span: int
+
+    @classmethod
+    def of(cls, rungs: list[Rung], whole: Tensor, n_points: int) -> "Profile":
+        """The profile of `survey`'s result."""
+        by_distance = np.array([_distance_summary(rung) for rung in rungs]).T
+        spectra = [values.cpu().numpy() for values in (*(rung.spectra for rung in rungs), whole[None])]
+        by_spectrum = zip(*(_spectrum_summary(values, len(whole) + 3) for values in spectra), strict=True)
+        participation, gaps, tails, spans = map(np.array, by_spectrum)
+        ranks, sizes = (
+            np.array([rung.rank for rung in rungs]),
+            np.array([values.shape[1] for values in spectra]),
+        )
+        span = int(spans.max())
+        gaps, tails = gaps[:, : span + 2].copy(), tails[:, : span + 2].copy()
+        ratios, ties, density, mixing, balance = by_distance
+        return cls(
+            n_points, ranks, sizes, ratios, ties, density, mixing, balance, participation, gaps, tails, span
+        )
+
+    @property
+    def tied(self) -> int:
+        """How many of the first rungs ties spoil."""
+        return int((self.ties > 2 * MAX_TIED_SHARE).cumprod().sum())
+
+    @property
+    def usable(self) -> np.ndarray:
+        """The rungs that can carry the answer: from 4 neighbours, past any ties, to a third of the points."""
+        end = max(min(2, len(self.ranks)), int((self.ranks <= self.n_points / 3).sum()))
+        return np.arange(min(max(1, self.tied), end - 1), end)
+
+    @property
+    def whole(self) -> int:
+        """The row that stands for the whole cloud: a patch's, if an outlier or a gulf dwarfs all else."""
+        reaching = np.flatnonzero(self.gaps[:, self.span])
+        return int(reaching[-1]) if len(reaching) and self.tails[-1, 1] < 1e-4 else -1
+
+
+def _distance_summary(rung: Rung) -> tuple[float, ...]:
+    distances = rung.distances.cpu()
+    logs, k = distances.log().numpy(), distances.shape[1]
+    # The mean of log r_j is digamma(j) / d and a constant. Blocks of ranks smooth the steps of a lattice.
+    expected, found = (
+        v[k // 2 :].mean() - v[k // 4 : k // 2].mean() for v in (digamma(np.arange(k) + 1), logs.mean(0))
+    )
+    own = np.log((logs[:, -1:] - logs).sum(1).clip(1e-4))
+    balance = rung.spectra.sum(1).median()
+    ties = tied_share(distances).mean()
+    return (
+        expected / max(found, 1e-3),
+        float(ties),
+        logs[:, -1].std(),
+        own.var() - 1 / (k - 1.5),
+        float(balance),
+    )
+
+
+def _spectrum_summary(spectra: np.ndarray, width: int) -> tuple[float, np.ndarray, np.ndarray, int]:
+    k, relative = spectra.shape[1], (spectra / spectra[:, :1]).clip(_ABSENT)
+    shares = relative / relative.sum(1, keepdims=True)
+    purity = np.median((shares**2).sum(1))
+    gaps, tails = np.zeros(width), np.zeros(width)
+    gaps[1:k] = np.log(relative[:, :-1] / relative[:, 1:]).clip(0, 4).mean(0)
+    tails[1 : k + 1] = np.median(1 - shares.cumsum(1), 0).clip(0)
+    participation = 1 / max((purity * k - 1) / max(k + 1 - 2 * purity, 1), 1 / 400)
+    return participation, gaps, tails, int((np.median(relative, 0) > 1.001 * _ABSENT).sum())
