@@ -50,6 +50,11 @@ def two_blobs(rng, n):
     return rng.normal(size=(n, d)) + 10 * (np.arange(n) < share * n)[:, None]
 
 
+def clusters(rng, n):
+    d, shares = rng.integers(2, 13), np.geomspace(1, 100, 40)
+    return rng.normal(size=(n, d)) + 20 * rng.normal(size=(40, d))[rng.choice(40, n, p=shares / shares.sum())]
+
+
 def any_benchmark(rng, n):
     return datasets.benchmark(rng.choice(list(datasets.BENCHMARKS)), n, random_state=rng)
 
@@ -65,6 +70,7 @@ ONE = {
     "Curved, d = 2 to 12, noise to 10%": lambda rng, n: datasets.random_manifold(
         n, rng.integers(2, 13), 32, curvature=rng.uniform(0.5, 2), noise=rng.uniform(0, 0.1), random_state=rng
     ),
+    "40 clusters of one dimension and unequal sizes": clusters,
     "One of the 24 benchmark manifolds": any_benchmark,
 }
 SEVERAL = {

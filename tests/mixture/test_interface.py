@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from torchid import BNPHidalgo, Hidalgo, ParetoMixture, knn
 from torchid.datasets import gaussian_mixture
 from torchid.dimension import TiesError
-from torchid.mixture import MIXTURE_K, bayesian
+from torchid.mixture import MIXTURE_K, segments
 
 X, TRUTH = (
     part.numpy() for part in gaussian_mixture(150, (1, 5), offset=3.0, random_state=0, dtype=torch.float64)
@@ -63,7 +63,7 @@ def test_permuting_turning_and_rescaling_change_nothing(fitted, device, seed, sc
 @short_runs
 @pytest.mark.parametrize("sample_size", [200, 10_000])
 def test_distances_in_place_of_points(sample_size, device, monkeypatch):
-    monkeypatch.setattr(bayesian, "SAMPLE_SIZE", sample_size)
+    monkeypatch.setattr(segments, "SAMPLE_SIZE", sample_size)
     points = np.vstack([X[:1], X])
     model = quick(Hidalgo, device, metric="precomputed", prior="gamma").fit(cdist(points, points))
     expected = quick(Hidalgo, device, prior="gamma").fit(points)
@@ -213,7 +213,7 @@ def test_unfitted_models_say_so():
 
 
 def fit_shard(rank, group):
-    bayesian.SAMPLE_SIZE = 200
+    segments.SAMPLE_SIZE = 200
     rows = np.split(np.random.default_rng(0).permutation(np.r_[0:300, 7]), [180, 180])[rank]
     models = Hidalgo(n_chains=5), BNPHidalgo(n_chains=2), ParetoMixture(n_ratios=8)
     for model in models:

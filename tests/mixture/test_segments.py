@@ -20,6 +20,9 @@ ONE_MANIFOLD = {
     "heavy tails": lambda rng: rng.normal(size=(3000, 10)) / np.sqrt(rng.chisquare(3, (3000, 1))),
     "log-normal": lambda rng: rng.lognormal(size=(5000, 6)),
     "pinched": lambda rng: benchmark("M3_Nonlinear_4to6", 5000, random_state=rng),
+    "clusters of 5 to 500": lambda rng: np.vstack(
+        [rng.normal(10 * rng.normal(size=8), 1, (n, 8)) for n in np.geomspace(5, 500, 40).astype(int)]
+    ),
     "unequal blobs": lambda rng: rng.normal(size=(2000, 20)) + 20 * (np.arange(2000) < 200)[:, None],
 }
 

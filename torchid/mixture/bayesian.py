@@ -9,7 +9,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, gather_rows, together
+from torchid.distributed import Group, together
 from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
@@ -18,7 +18,6 @@ from torchid.mixture.model import Model, design_effect
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
 from torchid.mixture.run import Draws
 from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
-from torchid.mixture.selection import FEWEST_POINTS, SAMPLE_SIZE, HeldOut
 from torchid.mixture.summaries import coclustering, point_quantiles
 from torchid.sampling import make_generator
 
@@ -150,28 +149,6 @@ class BayesianMixture(MixtureEstimator):
             raise ValueError("warm_start runs the same chains on, so it needs the same data and device.")
         if layout != self._layout:
             raise ValueError("warm_start runs the same chains on, so only their length may be changed.")
-
-    def _segments(self, sampler: Sampler, most: int) -> Tensor:
-        """``(points,)`` segments that differ on held-out ratios, the same on every rank. Sets ``scores_``."""
-        data, group, generator = sampler.data, sampler.group, sampler.generator
-        rows, points = data.sample(SAMPLE_SIZE, generator, group)
-        search = HeldOut(points, data.space, data.ambient, self.min_difference, generator)
-        labels = gather_rows(search.labels(most)[None], group)[0]
-        self.scores_ = gather_objects(search.scores, group)[0]
-        if not labels.any():
-            return labels.new_zeros(len(data.statistics))
-        return labels[data.nearest_in_sample(rows, points, group)]
-
-    def _sample_segments(self, sampler: Sampler, model: Model, most: int) -> Posterior:
-        """Sample with the held-out segments, less any that do not hold their own among all the points."""
-        segments = self._segments(sampler, most)
-        while True:
-            posterior = sampler.start(model, int(segments.max()) + 1, segments)
-            visits = posterior.draws.visits
-            sizes = visits.max(1).indices.bincount(minlength=visits.shape[1])
-            if len(sizes) == 1 or sizes.min() >= FEWEST_POINTS:
-                return posterior
-            segments = visits[:, sizes >= min(FEWEST_POINTS, int(sizes.max()))].max(1).indices
 
     def _quantiles(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """The median and the interval of the dimension: ``(segments, 3)``, and ``(points, 3)``."""

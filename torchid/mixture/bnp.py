@@ -15,6 +15,7 @@ from torchid.mixture.graph import segment_sums
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.priors import StickBreaking
 from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler
+from torchid.mixture.segments import Segments
 from torchid.mixture.summaries import Binder
 
 # The fewest groups that the chains start with, and the empty components after those.
@@ -59,6 +60,7 @@ class BNPHidalgo(BayesianMixture):
     _least_q: ClassVar[int] = POTTS_Q
 
     def _neighbor_term(self) -> tuple[int, float | str, StickBreaking]:
+        check_components(self.max_components, "max_components")
         if self.truncation is not None:
             check_components(self.truncation, "truncation")
         if self.concentration != "sample":
@@ -73,10 +75,9 @@ class BNPHidalgo(BayesianMixture):
         return self.q, self.zeta, StickBreaking(shape / rate, (shape, rate))
 
     def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
-        neutral = Model(model.n_ratios, POTTS_ZETA, model.dimension)
-        segments = self._sample_segments(
-            sampler, neutral, check_components(self.max_components, "max_components")
-        )
+        search = Segments(sampler, self.min_difference)
+        segments = search.sample(Model(model.n_ratios, POTTS_ZETA, model.dimension), self.max_components)
+        self.scores_ = search.scores
         n_groups = max(segments.n_components, _FIRST_GROUPS)
         width = self.truncation or n_groups + _SPARE_STICKS
         labels = segments.draws.visits.max(1).indices.clamp(max=width - 1)

@@ -11,6 +11,7 @@ from torchid.mixture.data import Data
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, PUBLISHED_Q, PUBLISHED_ZETA, Model, bic
 from torchid.mixture.priors import Dirichlet
 from torchid.mixture.sampler import Posterior, Sampler
+from torchid.mixture.segments import Segments
 
 
 @dataclass(eq=False, repr=False)
@@ -64,20 +65,23 @@ class Hidalgo(BayesianMixture):
         return q if self.q is None else self.q, zeta if self.zeta is None else self.zeta, weights
 
     def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
-        n_points = len(sampler.data.statistics)
-        if self.n_components == "bic":
-            counts = range(1, min(self.max_components, n_points) + 1)
-            fits = {count: self._sample_count(sampler, model, count) for count in counts}
-            self.scores_ = {count: _bic(sampler.data, fit) for count, fit in fits.items()}
-            return [fits[min(counts, key=self.scores_.__getitem__)]]
-        if not isinstance(self.n_components, str):
-            if self.n_components > n_points:
-                raise ValueError(f"n_components={self.n_components} exceeds the {n_points} distinct points.")
-            return [self._sample_count(sampler, model, int(self.n_components))]
-        return [self._sample_segments(sampler, model, self.max_components)]
+        n_points, segments = len(sampler.data.statistics), Segments(sampler, self.min_difference)
 
-    def _sample_count(self, sampler: Sampler, model: Model, count: int) -> Posterior:
-        return sampler.start(model, count, self._segments(sampler, count if sampler.informed else 1))
+        def with_count(count: int) -> Posterior:
+            if count > n_points:
+                raise ValueError(f"n_components={count} exceeds the {n_points} distinct points.")
+            return sampler.start(model, count, segments.find(count if sampler.informed else 1))
+
+        if self.n_components == "bic":
+            fits = {count: with_count(count) for count in range(1, min(self.max_components, n_points) + 1)}
+            self.scores_ = {count: _bic(sampler.data, fit) for count, fit in fits.items()}
+            return [fits[min(fits, key=self.scores_.__getitem__)]]
+        chosen = self.n_components == "auto"
+        posterior = (
+            segments.sample(model, self.max_components) if chosen else with_count(int(self.n_components))
+        )
+        self.scores_ = segments.scores
+        return [posterior]
 
     def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return {}, {"bic": _bic(data, self._posteriors[0])}

@@ -89,7 +89,10 @@ class Run:
     def __init__(self, chains: Chains, pivot: Tensor, group: Group, bar: Any) -> None:
         self.chains, self.pivot, self.group, self.bar = chains, pivot, group, bar
         self.n_sweeps = 0
-        self._sweep = Replay(chains.sweep, pivot.device, chains.generator)
+        # With one component a sweep may have nothing to capture.
+        self._sweep = (
+            Replay(chains.sweep, pivot.device, chains.generator) if len(chains.counts) > 1 else chains.sweep
+        )
 
     def burn(self, n_sweeps: int) -> None:
         """Advance without keeping anything."""

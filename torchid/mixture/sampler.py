@@ -130,6 +130,8 @@ class Sampler:
             earlier.model, earlier.n_components, earlier.labels.long(), self._generator(earlier.seed)
         )
         chains.state.copy_(earlier.state)
+        # The weights must be drawn given the restored concentration.
+        chains.set_labels(chains.labels())
         return self._run(chains, earlier.pivot, earlier)
 
     def _generator(self, seed: int) -> torch.Generator:

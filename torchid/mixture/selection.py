@@ -12,25 +12,23 @@ import torch
 from scipy.special import xlogy
 from torch import Tensor
 
-from torchid.dimension.ratios import pooled_dimension, ratio_statistic
+from torchid.dimension.ratios import ratio_statistic
+from torchid.mixture.alone import FEWEST_POINTS, differ_alone
 from torchid.mixture.data import take_points
 from torchid.mixture.graph import colour_graph, edge_list, segment_sums
-from torchid.mixture.model import N_RATIOS, POTTS_Q, POTTS_ZETA, Model, design_effect
+from torchid.mixture.model import N_RATIOS, POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.moves import flip_clusters
 from torchid.mixture.priors import DimensionPrior
 from torchid.mixture.starts import split_segments
 from torchid.mixture.sweep import Chains
 from torchid.neighbors import Space, search
+from torchid.replay import Replay
 
-SAMPLE_SIZE = 10_000
-FEWEST_POINTS = N_RATIOS + 4
-"""In a smaller segment the ratios would reach outside it."""
 # Each candidate cuts every segment so far into some pieces, by the statistic smoothed over some steps.
 _CANDIDATES = ((2, 40), (3, 0), (3, 12), (4, 3), (4, 40))
 _ROUNDS, _SWEEPS = 3, 8
 # The least log ratio of two dimensions: outright, and per share of edges that lead up or down between them.
 _LEAST_RATIO, _PER_LEAK_UP, _PER_LEAK_DOWN = 0.1, 8.0, 2.0
-_LARGEST_OWN_SAMPLE = 2000
 
 
 @dataclass(frozen=True)
@@ -132,13 +130,13 @@ class HeldOut:
         model = Model(N_RATIOS, POTTS_ZETA, DimensionPrior(1.0, 0.05))
         widths = [count * pieces for pieces, _ in _CANDIDATES]
         chains = Chains(model, self.graph, self.statistics, torch.stack(starts), widths, self.generator)
-        visits = torch.zeros_like(chains.members)
+        visits, sweep = torch.zeros_like(chains.members), Replay(chains.sweep, labels.device, self.generator)
         for number in range(_ROUNDS):
             if number:
                 flip_clusters(chains)
             visits.zero_()
             for _ in range(_SWEEPS):
-                chains.sweep()
+                sweep()
                 visits += chains.members
         return visits.max(1).indices[self.graph.position].T
 
@@ -185,34 +183,16 @@ class HeldOut:
         return table
 
     def _confirmed(self, table: _Table, fit: Tensor) -> _Table:
-        """Merge successive segments unless their own points, searched alone, differ in dimension too.
+        """Merge successive segments unless their own points, searched alone, differ in dimension too."""
+        while (lower := self.first_alike(_relabel(table, fit), len(table.sums))) is not None:
+            table = self._merge_alike(table.merge(lower, lower + 1), len(table.sums))
+        return table
 
-        Outliers read high only through their neighbours in another segment, and a small sample reads low,
-        so the higher segment is thinned to the size of the lower.
-        """
-        while True:
-            labels = _relabel(table, fit)
-            rows = [(labels == k).nonzero()[:_LARGEST_OWN_SAMPLE, 0] for k in range(len(table.sums))]
-            pairs = (k for k in range(len(rows) - 1) if not self._differ_alone(rows[k], rows[k + 1]))
-            if (lower := next(pairs, None)) is None:
-                return table
-            if len(rows[lower]) < FEWEST_POINTS and lower:
-                lower -= int(table.losses()[lower - 1, lower] < table.losses()[lower, lower + 1])
-            table = self._merge_alike(table.merge(lower, lower + 1), len(rows))
-
-    def _differ_alone(self, lower: Tensor, higher: Tensor) -> bool:
-        size = min(len(lower), len(higher))
-        if size < FEWEST_POINTS:
-            return False
-        samples = higher[: len(higher) // size * size].view(-1, size)[:8]
-        low, high = self._own_dimension(lower[None]), self._own_dimension(samples)
-        variance = design_effect(N_RATIOS) / N_RATIOS * (1 / len(lower) + 1 / samples.numel())
-        return math.log(high / low) > max(0.8 * _LEAST_RATIO, 3 * math.sqrt(variance))
-
-    def _own_dimension(self, samples: Tensor) -> float:
-        clouds = torch.stack([take_points(self.points, rows, self.space) for rows in samples])
-        statistics = ratio_statistic(search(clouds, N_RATIOS + 1, self.space)[0].double())
-        return float(pooled_dimension(statistics.flatten().clamp_(min=1e-9), N_RATIOS))
+    def first_alike(self, labels: Tensor, count: int) -> int | None:
+        """The first of ``count`` segments, by rising dimension, that fails `differ_alone` with the next."""
+        rows = [(labels == k).nonzero()[:, 0] for k in range(count)]
+        alike = (k for k in range(count - 1) if not differ_alone(self.points, self.space, *rows[k : k + 2]))
+        return next(alike, None)
 
 
 def _relabel(table: _Table, fit: Tensor) -> Tensor:
