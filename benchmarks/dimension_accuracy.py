@@ -137,7 +137,7 @@ def lorenz(rng):
     return np.stack([x, y, z], 1)
 
 
-# These were written after the design and the calibration were final.
+# These played no part in the design or the calibration.
 HELD_OUT = {
     "distances between 5 atoms": (9, lambda rng: pair_distances(rng, 5)),
     "distances between 9 atoms": (21, lambda rng: pair_distances(rng, 9)),
@@ -200,7 +200,7 @@ def estimate_table(n_seeds=10):
 
 
 def estimators_table():
-    names = "TwoNN MLE MiND_ML Binomial MOM MADA TLE CorrInt KNNGraph PH ESS DANCo FisherS LocalPCA PCA ParticipationRatio"
+    names = "TwoNN MLE MiND_ML Binomial MOM MADA TLE CorrInt KNNGraph PH ESS DANCo FisherS LocalPCA PCA"
     fits = {"estimate": lambda X: torchid.estimate(X).dimension}
     fits |= {
         name: lambda X, name=name: getattr(dimension, name)().fit(X).dimension_ for name in names.split()

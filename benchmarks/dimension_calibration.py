@@ -12,8 +12,8 @@ import torch
 from benchmarks.dimension_families import WEIGHTS, problem
 from benchmarks.dimension_model import Problems, fit
 from torchid import dimension
-from torchid.dimension.intervals import gride_terms, pareto_misfit
 from torchid.dimension.evidence import Evidence
+from torchid.dimension.intervals import gride_terms, pareto_misfit
 from torchid.dimension.ratios import ratio_statistic
 from torchid.dimension.recommended import measure
 
@@ -38,7 +38,7 @@ def torus_distances(rng, d, n_runs=100):
 
 
 def design_effect(scores):
-    """The variance of the mean of ``(runs, points)`` scores, over what it would be if they were independent."""
+    """The variance of the mean of ``(runs, points)`` scores, over that of independent ones."""
     return float(scores.mean(1).var() * scores.shape[1] / scores.var())
 
 

@@ -117,7 +117,7 @@ def product(rng, n, d):
 
 
 def knotted(rng, n, d):
-    """Several small closed surfaces side by side, or the outer product of two pieces: curved at every scale."""
+    """Several small closed surfaces side by side, or the outer product of two pieces."""
     if rng.random() < 0.5:
         sizes = np.bincount(rng.integers(max(2, d // rng.integers(1, 5)), size=d))
         return np.hstack([standardized(closed(rng, n, size)) for size in sizes if size])

@@ -10,9 +10,10 @@ TERMS = {
         spread * spread, stretch, stretch * sparseness, room * sparseness, balance""",
     "log_width": "one, sparseness, sampling, stretch, room, density, mixing, ties",
     "fraction": "one, sparseness, room",
-    "whole": """curved, curved * peak, local, local * small, local * contrast, contrast, peak * sampling, linear,
-        linear * rise, cliff, cliff * sparseness, flat, flat * density, flat * ties, thin * sparseness, earlier,
-        earlier * excess, tail, whole_tail, below_span, below_span * curved, below_span * sparseness""",
+    "whole": """curved, curved * peak, local, local * small, local * contrast, contrast, peak * sampling,
+        linear, linear * rise, cliff, cliff * sparseness, flat, flat * density, flat * ties,
+        thin * sparseness, earlier, earlier * excess, tail, whole_tail, below_span, below_span * curved,
+        below_span * sparseness""",
     "noise": "one, gap, above, below, plateau, linear, room, following, gap * following",
 }
 # A problem whose noise hides its dimension can cost no more than this likelihood.

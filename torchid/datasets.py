@@ -84,7 +84,7 @@ def swiss_roll(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """The ``(n_points, 3)`` points ``(t cos t, y, t sin t)``, and their ``(n_points, 2)`` latent ``(t, y)``."""
+    """The points ``(t cos t, y, t sin t)``, and their latent ``(t, y)``."""
     draws = _Draws(n_points, 3, random_state)
     points = _roll(draws, 2)
     latent = torch.stack([points[:, ::2].norm(dim=1), points[:, 1]], 1)
@@ -259,7 +259,7 @@ def _paraboloid(draws: _Draws, d: int) -> Tensor:
 
 
 class Manifold(NamedTuple):
-    """A benchmark manifold's true dimension, its number of features, and whether it is one of the usual 15."""
+    """A benchmark manifold's dimension and features, and whether it is one of the usual 15."""
 
     dimension: int
     n_features: int

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import torchid
 from torchid import dimension
-from torchid.dimension import binary, counts, danco, graphs, intervals, ratios
+from torchid.dimension import binary, danco, graphs, intervals, lattice, ratios
 
 
 def poisson_distances(shape, d, device):
@@ -124,7 +124,7 @@ def test_spanning_forest_equals_scipy(device):
 def test_lattice_volume_equals_enumeration(d, radius, device):
     inside = (np.abs(np.indices([2 * radius + 1] * d) - radius).sum(0) <= radius).sum()
     values = torch.tensor([radius, d], dtype=torch.float64, device=device)
-    assert float(counts.log_lattice_volume(*values, 10).exp()) == pytest.approx(inside)
+    assert float(lattice.log_lattice_volume(*values, 10).exp()) == pytest.approx(inside)
 
 
 def test_pair_counts_reach_past_the_first_search(device):
@@ -155,6 +155,16 @@ def test_discrete_estimators_find_the_truth(device):
         dimension.Lattice().fit(integers / 3)
     with pytest.raises(ValueError, match="binary"):
         dimension.BID().fit(integers)
+
+
+@pytest.mark.parametrize("metric", ["manhattan", "hamming"])
+def test_lattice_metrics_equal_their_matrices(metric, device):
+    X = np.random.default_rng(0).integers(6, size=(200, 6)) - 10**6
+    matrix = cdist(X, X, "cityblock") if metric == "manhattan" else (6 * cdist(X, X, metric)).round()
+    expected = dimension.Lattice(metric="precomputed", device=device).fit(matrix)
+    fitted = dimension.Lattice(metric=metric, device=device).fit(X)
+    assert fitted.dimension_ == expected.dimension_
+    assert fitted.radii_[1] == np.quantile(np.sort(matrix)[:, 20], 0.5, method="lower")
 
 
 def test_danco_divergence_equals_integration(device):

@@ -3,11 +3,12 @@
 from torchid.dimension.angles import ESS, TLE
 from torchid.dimension.base import TiesError
 from torchid.dimension.binary import BID
-from torchid.dimension.counts import CorrInt, Lattice
+from torchid.dimension.correlation import CorrInt
 from torchid.dimension.danco import DANCo
 from torchid.dimension.distances import MADA, MLE, MOM, Binomial, MiND_ML
 from torchid.dimension.fisher import FisherS
 from torchid.dimension.graphs import PH, KNNGraph
+from torchid.dimension.lattice import Lattice
 from torchid.dimension.pointwise import pointwise
 from torchid.dimension.recommended import ESTIMATE_K, Estimate, estimate
 from torchid.dimension.scales import Decimation, Gride, Scales

@@ -21,8 +21,8 @@ def tight_locality(gram: Tensor) -> Tensor:
 
     Within the neighbourhood's ball, scaled to radius 1, every pair gives two distances: from ``v_i`` to
     ``v_j`` and to ``-v_j``, each as a share of the way from ``v_i`` to the boundary. With ``c`` the squared
-    length of that step and ``b = 2 v_i . (v_i -+ v_j)``, the share is ``2c / (b + sqrt(b^2 + 4c (1 - v_i^2)))``.
-    These and the ``|v_i|`` are pooled in Hill's estimator.
+    length of that step and ``b = 2 v_i . (v_i -+ v_j)``, the share is
+    ``2c / (b + sqrt(b^2 + 4c (1 - v_i^2)))``. These and the ``|v_i|`` are pooled in Hill's estimator.
     """
     k = gram.shape[-1]
     gram = gram / gram.diagonal(0, -2, -1).amax(-1)[..., None, None]
@@ -41,7 +41,7 @@ def tight_locality(gram: Tensor) -> Tensor:
 
 
 def simplex_skewness(gram: Tensor, statistic: str = "sine") -> Tensor:
-    """The mean ``|sine|`` or ``|cosine|`` between vectors, weighted by their lengths: ``(..., k, k) -> (...)``."""
+    """The mean ``|sine|`` or ``|cosine|`` of pairs, weighted by length: ``(..., k, k) -> (...)``."""
     squares = gram.diagonal(0, -2, -1).clamp_min(0)
     weight = squares.sqrt().sum(-1).square() - squares.sum(-1)
     if statistic == "cosine":
@@ -68,7 +68,7 @@ def skewness_dimension(skewness: Tensor, statistic: str = "sine") -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class TLE(NeighborEstimator):
-    """The tight-locality estimate (Amsaleg et al., 2019): `tight_locality` as ``dimension_pw_``, and their mean.
+    """The mean of `tight_locality` over the points (Amsaleg et al., 2019), each in ``dimension_pw_``.
 
     scikit-dimension drops pairs closer than an absolute 1e-4. Here that limit is relative to the
     neighbourhood's radius, so that the answer doesn't depend on the data's unit.

@@ -42,8 +42,8 @@ def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) 
     defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
     if defeated.any():
         raise TiesError(
-            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares are "
-            f"ties{_which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
+            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares "
+            f"are ties{_which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
             "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
         )
 

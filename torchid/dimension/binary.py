@@ -39,9 +39,10 @@ def hamming_histogram(bits: Tensor, n_queries: int) -> Tensor:
 
 
 def binary_dimension(histogram: Tensor) -> tuple[Tensor, Tensor]:
-    """The likeliest ``d0`` and ``d1`` for ``P(r) ~ 2^-d C(d, r)``, ``d = d0 + d1 r``: ``(..., bins) -> (...)``.
+    """The likeliest ``d0`` and ``d1`` for ``P(r) ~ 2^-d C(d, r)``, ``d = d0 + d1 r``.
 
-    The law is normalised over the bins that aren't empty. The fit is Fisher scoring with a line search.
+    ``(..., bins) -> (...)``. The law is normalised over the bins that aren't empty.
+    The fit is Fisher scoring with a line search.
     """
     seen, shares = histogram > 0, histogram.double() / histogram.sum(-1, keepdim=True)
     r = torch.arange(shares.shape[-1], dtype=torch.float64, device=shares.device)
@@ -70,7 +71,7 @@ def binary_dimension(histogram: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(eq=False, repr=False)
 class BID(DimensionEstimator):
-    """The binary intrinsic dimension (Acevedo et al., 2025): the number of fair, independent bits behind the data.
+    """The binary intrinsic dimension (Acevedo et al., 2025): how many fair bits lie behind the data.
 
     Features that take two values are read as bits. Repeated rows are kept. DADApy minimises the same
     divergence by a random search; here it is solved, so the fit is at least as close.

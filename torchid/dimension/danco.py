@@ -26,28 +26,29 @@ _QUADRATURE = 128
 
 
 def von_mises(gram: Tensor) -> Tensor:
-    """The mean and concentration of a von Mises law for the angles between vectors: ``(..., k, k) -> (..., 2)``.
+    """The von Mises mean and concentration of the angles between vectors: ``(..., k, k) -> (..., 2)``.
 
     The concentration is Fisher's approximate inverse of ``I_1 / I_0``.
     """
-    first, second = torch.triu_indices(*gram.shape[-2:], 1, device=gram.device)
+    first, second = torch.triu_indices(gram.shape[-1], gram.shape[-1], 1, device=gram.device)
     lengths = gram.diagonal(0, -2, -1).sqrt()
     cosines = (gram[..., first, second] / (lengths[..., first] * lengths[..., second])).clamp(-1, 1)
     cosine, sine = cosines.mean(-1), (1 - cosines.square()).sqrt().mean(-1)
-    r = cosine.hypot(sine).clamp_max(0.9999)
+    # On a line every angle is 0 or pi, and a patch at an end would have an infinite concentration.
+    r = cosine.hypot(sine).clamp_max(0.9999).masked_fill(sine < 1e-3, 0.45)
     high = torch.where(r < 0.85, -0.4 + 1.39 * r + 0.43 / (1 - r), 1 / (r * (1 - r) * (3 - r)))
     return torch.stack([sine.atan2(cosine), torch.where(r < 0.53, 2 * r + r**3 + 5 * r**5 / 6, high)], -1)
 
 
 def concentration(distances: Tensor, patches: Patches, mask: Tensor | None = None) -> Tensor:
-    """``(..., 3)``: MiND_ML on ``(..., points, k + 1)`` distances, and the mean `von_mises` fit to ``k`` of them."""
+    """``(..., 3)``: MiND_ML on ``(..., points, k + 1)`` distances, and the mean `von_mises` fit."""
     angles = patches.map(lambda some: von_mises(some.gram()[:, :-1, :-1])).view(*distances.shape[:-1], 2)
     dimension = gride((distances[..., -1] / distances[..., 0]).log(), 1, distances.shape[-1], mask)
     return torch.stack([dimension, *(masked_mean(values, mask) for values in angles.unbind(-1))], -1)
 
 
 def divergence(data: Tensor, reference: Tensor, k: int) -> Tensor:
-    """The summed Kullback-Leibler divergences of the ratio and angle laws of two ``(..., 3)`` `concentration`s.
+    """The divergence of the ratio laws plus that of the angle laws, for two ``(..., 3)`` `concentration`s.
 
     The paper's alternating sum for the ratios cancels badly as ``k`` grows; this integrates over the
     quantiles of ``(r_1 / r_(k+1))^d``, which is Beta(1, ``k``).
@@ -96,12 +97,12 @@ def _closest_ball(data: Tensor, n_points: int, k: int) -> float:
 
 @dataclass(eq=False, repr=False)
 class DANCo(NeighborEstimator):
-    """Dimensionality from angle and norm concentration (Ceruti et al., 2014).
+    """Dimensionality from angle and norm concentration (Ceruti et al., 2012).
 
     The data's statistics are compared with those of simulated balls of as many points. scikit-dimension
-    simulates every dimension up to the number of features, stops there, and stays close to whole numbers. Here
-    a few dimensions around the answer are simulated and remembered for the next fit, and idle features don't
-    change the answer.
+    simulates every dimension up to the number of features, stops there, and stays close to whole numbers.
+    Here a few dimensions around the answer are simulated and remembered for the next fit, and idle features
+    don't change the answer.
     """
 
     k: int = 10

@@ -44,7 +44,7 @@ class MLE(NeighborEstimator):
     """The likeliest dimension given ``k - 1`` independent ratios per point (Levina and Bickel, 2004).
 
     Attributes:
-        dimension_pw_: ``(..., points)`` values of ``(k - 1) / sum_j log(r_k / r_j)``, one for every input row.
+        dimension_pw_: ``(..., points)`` values of ``(k - 1) / sum_j log(r_k / r_j)``, one per input row.
         dimension_: their harmonic mean over the distinct points.
         interval_: ``(..., 2)`` at the level ``confidence``. It covers sampling error, not bias.
 
@@ -86,7 +86,7 @@ class MOM(NeighborEstimator):
 
 @dataclass(eq=False, repr=False)
 class MADA(NeighborEstimator):
-    """The manifold-adaptive estimate (Farahmand et al., 2007): `doubling` as ``dimension_pw_``, and their mean.
+    """The mean of `doubling` over the points (Farahmand et al., 2007), each in ``dimension_pw_``.
 
     For an odd ``k``, scikit-dimension keeps ``log 2`` as the numerator although the ranks are further apart.
     """

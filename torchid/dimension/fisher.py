@@ -49,9 +49,9 @@ class FisherS(NeighborEstimator):
     """Fisher separability (Albergante et al., 2019). Its time grows with queries times points.
 
     The data are whitened and put on the unit sphere, where ``y`` is inseparable from ``x`` if
-    ``x . y >= alpha``. Of ``alpha = 0.6, 0.62, ..., 0.98``, the one nearest to nine tenths of the largest that
-    leaves a pair inseparable is used, as ``alpha_``. ``dimension_`` comes from the share of inseparable pairs,
-    and ``dimension_pw_`` from each point's own share, counted as at least one point. Where one
+    ``x . y >= alpha``. Of ``alpha = 0.6, 0.62, ..., 0.98``, the one nearest to nine tenths of the largest
+    that leaves a pair inseparable is used, as ``alpha_``. ``dimension_`` comes from the share of inseparable
+    pairs, and ``dimension_pw_`` from each point's own share, counted as at least one point. Where one
     component is left, scikit-dimension's formula gives 0.89, and this gives 1.
 
     Args:
@@ -85,8 +85,8 @@ class FisherS(NeighborEstimator):
         closest = torch.stack([cosines(part).amax((-2, -1)) for part in parts]).amax(0)
         if (closest < alphas[0]).any():
             raise ValueError(
-                f"FisherS finds every pair of the {int(hood.n_points.min())} sample(s) separable: they are too "
-                "few for their dimension. Use torchid.estimate."
+                f"FisherS finds every pair of the {int(hood.n_points.min())} sample(s) separable: they are "
+                "too few for their dimension. Use torchid.estimate."
             )
         largest = (alphas * (alphas <= closest[..., None])).amax(-1, keepdim=True)
         alpha = alphas[(alphas - 0.9 * largest).abs().argmin(-1)]

@@ -66,7 +66,7 @@ def spanning_forest(first: Tensor, second: Tensor, n_nodes: int) -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class KNNGraph(NeighborEstimator):
-    """The growth of the ``k``-neighbour graph's length (Costa and Hero, 2004), from a quarter of the points to all.
+    """The growth of the  ``k``-neighbour graph from ``n / 4`` points to ``n`` (Carter et al., 2010).
 
     scikit-dimension bootstraps a few tiny samples and rounds to a whole number. Here the length is averaged
     over all subsamples exactly, so the estimate is not random, and it is not rounded.
@@ -88,11 +88,12 @@ class KNNGraph(NeighborEstimator):
 
 @dataclass(eq=False, repr=False)
 class PH(NeighborEstimator):
-    """The persistent-homology dimension (Adams et al., 2020; Birdal et al., 2021), from half the points to all.
+    """The persistent-homology dimension (Schweinhart, 2020), from ``n / 2`` points to ``n``.
 
     The lifetimes of degree-0 persistence are the edges of the minimum spanning tree. scikit-dimension builds
-    it on the full distance matrix. Here it spans the graph of 24 neighbours, which holds the same edges except
-    for bridges between separate clusters; those don't shrink with more points, and would inflate the estimate.
+    it on the full distance matrix. Here it spans the graph of 24 neighbours, which holds the same edges
+    except for bridges between separate clusters; those don't shrink with more points, and would inflate the
+    estimate.
 
     Args:
         power: the exponent of the lifetimes.

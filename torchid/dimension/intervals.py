@@ -66,7 +66,8 @@ def gride_design(n1: Tensor, n2: Tensor, dimension: Tensor) -> Tensor:
 def line_fit_variance(discard: float) -> float:
     """``n`` times the relative variance of TWO-NN's line fit on ``n`` independent ratios, for large ``n``.
 
-    With ``L = -log(discard)`` it is ``int_0^L e^-t (1 + t - (1 + L) e^(t - L))^2 dt / (int_0^L t^2 e^-t dt)^2``.
+    With ``L = -log(discard)`` it is
+    ``int_0^L e^-t (1 + t - (1 + L) e^(t - L))^2 dt / (int_0^L t^2 e^-t dt)^2``.
     """
     tail = max(discard, 1e-12)
     end = -math.log(tail)

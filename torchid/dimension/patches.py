@@ -62,10 +62,12 @@ class Patches:
             source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]), unit
         )
 
-    def map(self, function: Callable[["Patches"], Tensor]) -> Tensor:
-        """``function`` of a few patches at a time, joined along the first axis."""
+    def map(self, function: Callable[["Patches"], Tensor], size: int | None = None) -> Tensor:
+        """``function`` of a few patches at a time, each of ``size`` bytes, joined along the first axis."""
         k, device = self.members.shape[1], self.members.device
-        size = 8 * k * (3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1]))
+        size = size or 8 * k * (
+            3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1])
+        )
         require(2 * size, f"The geometry of {k:,} neighbours", device)
         parts = chunks(len(self.centres), size, device)
         return torch.cat(
@@ -113,7 +115,7 @@ class Patches:
         return scatter_spectrum(offsets.sub_(offsets.mean(1, keepdim=True)))
 
 
-def map_patches(hood: Neighborhood, function: Callable[[Patches], Tensor]) -> Tensor:
+def map_patches(hood: Neighborhood, function: Callable[[Patches], Tensor], size: int | None = None) -> Tensor:
     """``function`` of every query's patch: ``(..., queries, *its shape)``."""
-    values = Patches.of(hood).map(function)
+    values = Patches.of(hood).map(function, size)
     return values.view(hood.valid.shape + values.shape[1:])

@@ -19,5 +19,7 @@ def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
     hood = neighborhood(
         X, k, **{name: settings[name] for name in ("metric", "period", "device") if name in settings}
     )
-    values = map_patches(hood, lambda patches: local.fit(patches.data(patches.members)).dimension_)
+    # A fit works in chunks of its own, so many patches at once only spread its fixed cost.
+    size = k * (64 + (k if hood.space.metric == "precomputed" else hood.source.shape[-1]))
+    values = map_patches(hood, lambda patches: local.fit(patches.data(patches.members)).dimension_, size)
     return Output.like(X)(hood.per_input(values))

@@ -5,7 +5,7 @@ of width ``exp(log_width)``. Each whole dimension takes its share of that law ti
 rewards gaps in the spectra, and the law itself stays, times ``exp(fraction)``, for fractals. Against all of
 that together, a lower dimension that shows at a larger scale has the odds ``exp(noise)``.
 
-Each of these five heads is a sum of features, or of products of two, with coefficients in ``calibration.json``.
+Each of these five heads is a sum of features, or of products of two, weighted as ``calibration.json`` says.
 """
 
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ _ABSENT = 1e-6
 
 @dataclass(frozen=True)
 class Profile:
-    """One row per rung. ``sizes``, ``participation``, ``gaps`` and ``tails`` have a last row for the whole cloud.
+    """One row per rung. ``sizes``, ``participation``, ``gaps`` and ``tails`` end with the whole cloud's.
 
     Attributes:
         ranks: the points of the full data within each scale.

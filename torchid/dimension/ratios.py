@@ -82,7 +82,7 @@ def ordered_ratios(
 
 
 def line_fit(log_mu: Tensor, mask: Tensor | None = None, discard: float = 0.1, group: Group = None) -> Tensor:
-    """TWO-NN's slope, through the origin, of ``-log(1 - F(mu))`` on ``log mu``: ``(..., points) -> (...)``."""
+    """The slope through the origin of ``-log(1 - F(mu))`` on ``log mu``: ``(..., points) -> (...)``."""
     x, y, _ = ordered_ratios(log_mu, mask, discard, group)
     return (x * y).sum(-1) / x.square().sum(-1)
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchid.dimension.base import convert
 from torchid.dimension.profile import Profile
-from torchid.dimension.posterior import Posterior
+from torchid.dimension.reading import Reading
 from torchid.dimension.scales import Scales, gride_scales
 from torchid.dimension.survey import ESTIMATE_K, Rung, distance_matrix, survey
 from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count, check_number
@@ -17,20 +16,15 @@ from torchid.neighbors.api import open_cloud
 from torchid.sampling import Seed, make_generator
 
 _QUERIES = 1024
-_PLATEAU = 1.12
-_NOISE = 1.3
-_MIXING = 0.1
-# The calibration saw no smaller cloud.
-_FEWEST_POINTS = 12
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result of `estimate`. For a batch the numbers gain its axes, and the rest are lists over its clouds.
+    """The result of `estimate`. For a batch the numbers gain its axes, and the rest become lists.
 
     Attributes:
         dimension: the value of least expected relative error: a whole number, unless the data say otherwise.
-        interval: ``(2,)``. It allows for bias as well as sampling error, and is one number twice if that is sure.
+        interval: ``(2,)``. It allows for bias as well as sampling error; both ends can be equal.
         scales: the uncorrected Gride estimate against scale.
         notes: plain sentences on what was found, and on what limits the answer.
         method: ``"spectrum"`` if the local spectra single out one whole number, else ``"ratios"``.
@@ -70,8 +64,8 @@ def estimate(
 ) -> Estimate:
     """The intrinsic dimension of ``(..., points, features)`` data, or of a `torchid.Neighbors`.
 
-    At every scale, the growth of the neighbour distances brackets the dimension and the spectra of the
-    neighbourhoods decide within the bracket. Scales that noise or ties spoil lose their weight.
+    The growth of the neighbour distances brackets the dimension, and the spectra of the neighbourhoods decide
+    within the bracket. Where noise or ties spoil the finest scales, the answer is read further out.
 
     Args:
         metric, period, mask: as in `torchid.knn`.
@@ -142,35 +136,16 @@ def _is_wide(X: ArrayLike | Neighbors) -> bool:
 
 
 def _conclude(hood: Neighborhood, rungs: list[Rung], profile: Profile, tail: float) -> Estimate:
-    posterior = Posterior.of(profile)
-    dimension, (low, high) = posterior.best(), posterior.quantile([tail, 1 - tail])
-    low, high = min(low, dimension), max(high, dimension)
-    agreeing = posterior.weights * (abs(posterior.values / dimension - 1) < 0.1)
-    at = int(np.bincount(posterior.rungs, agreeing).argmax())
-    first = profile.usable[0]
-    windows = [profile.ratios[start : start + 3] for start in range(max(first, at - 2), at + 2)]
-    plateau = any(len(window) == 3 and window.max() < _PLATEAU * window.min() for window in windows)
-    sure = posterior.weights[posterior.values == dimension].sum() > 0.8
-    noisy = profile.ratios[first] > _NOISE * max(dimension, profile.ratios[at])
-    # Below 32 neighbours, chance dominates the spread of the points' own dimensions.
-    mixing = profile.mixing[max(4, at)] if len(rungs) > 4 and not noisy else 0
-    if mixing > _MIXING:
-        ends = profile.ratios[at] * np.exp(mixing / 2 + 1.3 * mixing**0.5 * np.array([-1, 1]))
-        low, high, sure = min(low, ends[0]), max(high, min(ends[1], profile.span)), False
-    if profile.n_points < _FEWEST_POINTS:
-        low, high = min(low, 1), profile.span if profile.span < profile.n_points - 1 else hood.source.shape[1]
-        sure = False
-    radius = float(rungs[at].distances[:, -1].mean())
+    reading = Reading.of(profile, tail, hood.source.shape[1])
+    radius = rungs[reading.rung].distances[:, -1].mean()
     return Estimate(
-        hood.distances.new_tensor(dimension),
-        hood.distances.new_tensor([low, high]),
-        _curve(rungs[first if profile.tied else 0 :], profile.n_points, 1 - 2 * tail),
-        _notes(
-            profile, int(hood.n_duplicates), dimension, at, radius if noisy else None, plateau, sure, mixing
-        ),
-        "spectrum" if sure else "ratios",
-        plateau,
-        hood.distances.new_tensor(radius),
+        radius.new_tensor(reading.dimension),
+        radius.new_tensor(reading.interval),
+        _curve(rungs[min(profile.tied, profile.usable[0]) :], profile.n_points, 1 - 2 * tail),
+        reading.notes(profile, float(radius), int(hood.n_duplicates)),
+        "spectrum" if reading.sure else "ratios",
+        reading.plateau,
+        radius,
         hood.n_points,
         hood.n_duplicates,
     )
@@ -187,46 +162,3 @@ def _curve(rungs: list[Rung], n_points: int, confidence: float) -> Scales:
         parts.append(((ranks * thinning).round().long(), part.radii, part.dimensions, part.intervals))
     columns = [torch.cat(column) for column in zip(*parts, strict=True)]
     return Scales(*(column[columns[2].isfinite()] for column in columns))
-
-
-def _notes(
-    profile: Profile,
-    n_duplicates: int,
-    dimension: float,
-    at: int,
-    past_noise: float | None,
-    plateau: bool,
-    sure: bool,
-    mixing: float,
-) -> list[str]:
-    notes, curve = [], profile.ratios[profile.usable]
-    if n_duplicates:
-        notes.append(
-            f"Duplicates: {n_duplicates:,} of {profile.n_points + n_duplicates:,} rows were merged into others."
-        )
-    if profile.tied:
-        notes.append(
-            f"Ties: {profile.ties[0]:.0%} of the points have two equally near neighbours, as on a grid or in "
-            "integer data, so the smallest scales were passed over."
-        )
-    if past_noise is not None:
-        notes.append(
-            f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the answer is "
-            f"read at a radius of {past_noise:.3g}."
-        )
-    if not plateau and not sure and len(curve) > 2:
-        notes.append(
-            f"No plateau: the distance ratios move between {curve.min():.1f} and {curve.max():.1f} with the "
-            "scale, so the dimension depends on the scale at which you look."
-        )
-    if profile.n_points < max(30, 2 ** min(dimension, 64)):
-        basis = "the spectrum" if sure else "a correction calibrated on simulated manifolds"
-        notes.append(
-            f"Few points: {profile.n_points:,} are too few to fill a space of dimension {dimension:.3g}. The distance "
-            f"ratios alone give {profile.ratios[at]:.1f}; the answer rests on {basis}."
-        )
-    if mixing > _MIXING:
-        notes.append(
-            "Regions differ in dimension: no one number fits them all, and the interval spans them. Hidalgo separates them."
-        )
-    return notes

@@ -52,7 +52,7 @@ def gride_scales(
     confidence: float,
     group: Group = None,
 ) -> Scales:
-    """Gride at ``(scales,)`` pairs of ranks, on the ``(..., queries, k)`` distances of ``n_points`` points."""
+    """Gride at ``(scales,)`` pairs of ranks, on ``(..., queries, k)`` distances among ``n_points``."""
     mask = mask[..., None, :]
     outer = distances.mT.index_select(-2, n2 - 1)
     log_mu = (outer / distances.mT.index_select(-2, n1 - 1)).log()
@@ -99,8 +99,8 @@ class _ScaleEstimator(NeighborEstimator):
 class Gride(_ScaleEstimator):
     """The likeliest dimension given ``r_n2 / r_n1`` (Denti et al., 2022), and its curve over scales.
 
-    scikit-dimension drops ties and ratios far above the median, which biases the estimate upward in one or two
-    dimensions. All are kept here; the answers are equal wherever it drops none.
+    scikit-dimension drops ties and ratios far above the median, which biases the estimate upward in one or
+    two dimensions. All are kept here; the answers are equal wherever it drops none.
 
     Args:
         n1, n2: the ranks behind ``dimension_``; ``n2`` defaults to ``2 * n1``. Higher ranks see past noise.

@@ -53,7 +53,7 @@ def spectrum_dimension(
 
 
 def covariance_spectrum(points: Tensor, mask: Tensor | None, device: torch.device) -> Tensor:
-    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``, read in chunks."""
+    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``."""
     n_clouds, n_points, n_features = points.shape
     require(24 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", device)
     weights = torch.ones(n_clouds, n_points, 1, device=device) if mask is None else mask[..., None].float()
@@ -99,11 +99,11 @@ class PCA(DimensionEstimator):
 
     Args:
         rule: ``"fukunaga_olsen"`` counts the eigenvalues above ``threshold`` (0.05) times the largest;
-            ``"variance"`` those needed for the share ``threshold`` (0.95) of the variance; ``"max_gap"`` those
-            before the largest ratio of two in a row; ``"kaiser"`` those above the mean; ``"broken_stick"``
-            the leading ones that exceed a randomly broken stick's pieces; ``"fan"`` subtracts the noise
-            level and stops at a tenfold gap or at the share ``threshold`` (0.8); ``"participation_ratio"``
-            is ``sum(v)^2 / sum(v^2)``.
+            ``"variance"`` those needed for the share ``threshold`` (0.95) of the variance; ``"max_gap"``
+            those before the largest ratio of two in a row; ``"kaiser"`` those above the mean;
+            ``"broken_stick"`` the leading ones that exceed a randomly broken stick's pieces; ``"fan"``
+            subtracts the noise level and stops at a tenfold gap or at the share ``threshold`` (0.8);
+            ``"participation_ratio"`` is ``sum(v)^2 / sum(v^2)``.
 
     Attributes:
         dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.

@@ -1,4 +1,4 @@
-"""What `estimate` measures: neighbour distances and local spectra, from the finest scale to the whole cloud."""
+"""What `estimate` measures: neighbour distances and local spectra, at every scale."""
 
 from dataclasses import dataclass, replace
 
@@ -89,7 +89,7 @@ def _search_among(patches: Patches, rows: Tensor, k: int) -> tuple[Tensor, Tenso
 
 
 def distance_matrix(cloud: Cloud) -> Tensor:
-    """One cloud's ``(points, points)`` Euclidean distances, from float64 products of a few features at a time."""
+    """One cloud's ``(points, points)`` Euclidean distances, from float64 products in chunks."""
     points, device = cloud.points[0], cloud.device
     rows = torch.arange(len(points), device=device)
     sample = (rows if cloud.mask is None else rows[cloud.mask[0]])[:15].to(points.device)

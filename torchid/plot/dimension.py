@@ -39,7 +39,7 @@ def plot_line_fit(twonn: Any, ax: Any = None) -> Any:
 def plot_scales(fitted: Any, ax: Any = None) -> Any:
     """Dimension against scale, for an `Estimate`, a `Scales`, or a fitted `Gride` or `Decimation`.
 
-    Noise raises the left end, and curvature and edges move the right; a plateau between them is the dimension.
+    Noise raises the left end, and curvature and edges move the right; a plateau between is the dimension.
     """
     if not isinstance(fitted, Estimate | Scales):
         check_is_fitted(fitted, "scales_")
@@ -65,7 +65,7 @@ def plot_scales(fitted: Any, ax: Any = None) -> Any:
     ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     left, right = ax.get_xlim()
     if right < 100 * left:
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right > 8 * left else np.arange(1, 10)))
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right > 8 * left else range(1, 10)))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.xaxis.set_minor_formatter(NullFormatter())
     return ax

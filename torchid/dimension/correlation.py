@@ -1,0 +1,65 @@
+"""The correlation dimension, from the pairs of points within two fixed radii."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchid.dimension.base import NeighborEstimator, check_ties, ranks
+from torchid.dimension.ratios import masked_quantile
+from torchid.distributed import Group
+from torchid.inputs import check_count
+from torchid.memory import budget
+from torchid.neighbors import Neighborhood
+from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.space import flagged_rows
+
+_WIDENING = 4
+
+
+def count_pairs(cloud: Cloud, rows: Tensor, lengths: Tensor, valid: Tensor, radii: Tensor) -> Tensor:
+    """``(batch, radii)``: how many points lie nearer than each radius to the valid ones of ``(batch, rows)``.
+
+    ``lengths`` are those rows' first neighbours. A row whose last is still inside is searched further.
+    """
+    unfinished = (
+        valid & (lengths[..., -1] < radii.amax(-1, keepdim=True)) & (lengths.shape[-1] < cloud.size - 1)
+    )
+    counts = ((lengths[:, None] < radii[..., None, None]).sum(-1) * (valid & ~unfinished)[:, None]).sum(-1)
+    k = min(_WIDENING * lengths.shape[-1], cloud.size - 1)
+    if unfinished.any():
+        step = max(1, budget(cloud.device) // (256 * k * len(rows)))
+        for part in flagged_rows(unfinished).split(step, 1):
+            asked = rows.gather(1, part)
+            counts += count_pairs(
+                cloud, asked, cloud.neighbors(k, asked)[0], unfinished.gather(1, part), radii
+            )
+    return counts
+
+
+@dataclass(eq=False, repr=False)
+class CorrInt(NeighborEstimator):
+    """The correlation dimension (Grassberger and Procaccia, 1983): the slope of log pairs on log radius.
+
+    The two radii, ``radii_``, are the median distances to the neighbours of ranks ``k1`` and ``k2``.
+    """
+
+    k1: int = 10
+    k2: int = 20
+
+    _sums_over_ranks = False
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k2, check_count(self.k1, "k1") + 1, "k2")
+
+    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+        check_ties("CorrInt", hood.distances[..., self.k1 - 1 :], hood.valid)
+        points, batch = hood.points, hood.n_points.shape
+        valid, lengths = hood.valid.view(batch.numel(), -1), hood.distances.view(batch.numel(), -1, self.k2)
+        cloud = Cloud(points.view(len(valid), *points.shape[-2:]), hood.space, valid if batch else None)
+        rows = torch.arange(valid.shape[1], device=valid.device) if hood.rows is None else hood.rows
+        radii = masked_quantile(lengths[..., [self.k1 - 1, -1]].mT, 0.5, valid[:, None])
+        counts = count_pairs(cloud, rows.expand_as(valid), lengths, valid, radii)
+        slope = counts.to(radii).log().diff() / radii.log().diff()
+        return {"dimension": slope.view(batch), "radii": radii.view(*batch, 2)}
