@@ -15,8 +15,6 @@ _FLOAT32_FLOOR = 1e-3
 _FLOAT32_WORK = 10**8
 # CUDA adds the rows of one owner one after another; longer runs than this are split.
 _RUN = 512
-TILE_ROWS = 8
-"""Chunks of a multiple of this many rows can be cut into equal tiles."""
 
 
 def widen(points: Tensor, missing: bool = False) -> Tensor:
@@ -57,23 +55,27 @@ def screening_type(device: torch.device, work: int, resolution: float) -> torch.
 
     On CUDA float64 costs little more, and no TF32 setting reaches it.
     """
-    exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    exact = torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     worthwhile = device.type == "cpu" and work > _FLOAT32_WORK
     safe = exact and not torch.is_autocast_enabled("cpu") and resolution > _FLOAT32_FLOOR
     return torch.float32 if worthwhile and safe else torch.float64
 
 
-def tiled_product(duals: Tensor, rows: Tensor) -> Tensor:
-    """``(tiles, nodes, points / tiles)`` products, so that each CPU thread keeps a tile in its cache."""
-    tiles = math.gcd(len(rows), torch.get_num_threads(), TILE_ROWS) if rows.device.type == "cpu" else 1
-    return torch.bmm(duals.expand(tiles, -1, -1), rows.unflatten(0, (tiles, -1)).mT)
+def product(duals: Tensor, rows: Tensor) -> Tensor:
+    """``(nodes, points)`` products of `dual` rows with wide rows, in the `screening_type`."""
+    if rows.dtype == torch.float64:
+        return duals @ rows.mT
+    # As a 1 x 1 convolution it goes to oneDNN, which is twice as fast as MKL on AMD processors. The dilation
+    # changes no value, but keeps torch from handing it back to MKL on one thread.
+    image, filters = duals[None, :, None].permute(0, 3, 1, 2), rows[:, None, None].permute(0, 3, 1, 2)
+    return torch.nn.functional.conv2d(image, filters, dilation=2)[0, :, :, 0].mT.contiguous()
 
 
 def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     """Each point's closeness to its owner, and that owner; beyond ``radius`` it is the number of nodes."""
     near, owner = strongest(scores)
     if radius < math.inf:
-        return near.clamp(min=-(radius**2)), owner.masked_fill(near <= -(radius**2), scores.shape[-2])
+        return near.clamp(min=-(radius**2)), owner.where(near > -(radius**2), scores.shape[-2])
     return near, owner
 
 

@@ -103,7 +103,8 @@ class ElasticEstimator(Estimator):
             self._check_features(X, points, reset=reset)
             weights = check_weights(sample_weight, len(points))
             device = resolve_device(self.device, points)
-        return Cloud(points, weights, device, group, span=reset and self._starts_in_span())
+        span, robust = reset and self._starts_in_span(), self.trimming_radius is not None
+        return Cloud(points, weights, device, group, span, robust)
 
     def _radius(self, cloud: Cloud, cells: Rows) -> float:
         """The trimming radius in the cloud's frame."""
@@ -190,7 +191,7 @@ class ElasticEstimator(Estimator):
 
 
 def check_weights(sample_weight: ArrayLike | None, n_points: int) -> Tensor | None:
-    """Unlike `inputs.as_weights`, this lets one rank's shard have no weight."""
+    """Validated float64 weights. They may all be 0, as in one rank's shard."""
     if sample_weight is None:
         return None
     weights = as_tensor(sample_weight, "sample_weight").detach().double()

@@ -7,24 +7,22 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, together, total
-from torchid.elastic.assignment import (
-    TILE_ROWS,
-    assign,
-    dual,
-    screening_type,
-    sum_by_owner,
-    tiled_product,
-    widen,
-)
+from torchid.elastic.assignment import assign, dual, product, screening_type, sum_by_owner, widen
+from torchid.elastic.span import Span
 from torchid.memory import budget, chunks
 
 _SPAN_ROWS = 2000
+# Rows beyond this many RMS distances are far out if the rest have most of the weight and half the variance.
+_FAR, _CORE_SHARE, _CORE_SCALE, _PEELS = 3.0, 0.8, 0.7, 8
+_CENTRINGS = 4
 
 
 class Rows:
     """Weighted wide rows in memory. ``weights`` of ``None`` are all 1."""
 
     group: Group = None
+    fence = math.inf
+    """The distance from the origin beyond which rows are far out."""
 
     def __init__(self, rows: Tensor, weights: Tensor | None, n_features: int) -> None:
         self.rows: Tensor | None = rows
@@ -39,7 +37,7 @@ class Rows:
 
     def blocks(self, n_nodes: int = 0) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Wide rows and their ``(rows, 1)`` weights, in chunks that leave room for scores against nodes."""
-        for part in even_chunks(self.n_rows, 4 * n_nodes + 8 * self.width, self.device):
+        for part in chunks(self.n_rows, 4 * n_nodes + 8 * self.width, self.device):
             yield self.take(part), None if self.weights is None else self.weights[part]
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
@@ -51,7 +49,7 @@ class Rows:
         duals = dual(nodes, self.width).to(dtype)
         sums = nodes.new_zeros(len(nodes) + 1, self.width)
         for rows, weights in self.blocks(len(nodes)):
-            owner = assign(tiled_product(duals, rows.to(dtype)), radius)[1].flatten()
+            owner = assign(product(duals, rows.to(dtype)), radius)[1]
             sums += sum_by_owner(rows if weights is None else rows * weights, owner, len(sums))
         return total(sums, self.group) / self.mass
 
@@ -62,6 +60,8 @@ class Cloud(Rows):
     Wide rows that fit the memory budget are made once. Otherwise ``points`` stay where they are, on disk or
     on the host, and each pass streams them. With ``span``, complete data of far more features than points are
     held as coordinates in their own span. Under a process group ``points`` are this rank's shard.
+
+    With ``robust``, a few far-out rows that would set the frame and the principal axes are left out of both.
     """
 
     def __init__(
@@ -71,18 +71,19 @@ class Cloud(Rows):
         device: torch.device | None = None,
         group: Group = None,
         span: bool = False,
+        robust: bool = False,
     ) -> None:
         self.points, self.device, self.group = points.detach(), device or points.device, group
         self.n_rows, self.n_features = points.shape
         self.weights = None if weights is None else weights.to(self.device, torch.float64)[:, None]
-        self._measure()
+        self._set_frame(robust)
         self.rows = None
-        self._basis: tuple[Tensor, Tensor] | None = None
-        wide = self.n_rows <= min(_SPAN_ROWS, self.n_features / 2) and 16 * points.numel() <= budget(
-            self.device
-        )
-        if span and wide and group is None and not self.missing:
-            self._enter_span()
+        self._span: Span | None = None
+        wide = self.n_rows <= min(_SPAN_ROWS, self.n_features / 2)
+        plain = group is None and not self.missing and self.fence == math.inf
+        if span and wide and plain and 16 * points.numel() <= budget(self.device):
+            self._span = Span(self.encode(self.points))
+            self.rows, self.n_features = widen(self._span.coordinates), self._span.coordinates.shape[1]
         self.width = self.n_features * (1 + self.missing) + 2
         if self.rows is None and 8 * self.n_rows * self.width <= budget(self.device) // 2:
             rows = self.centre.new_empty(self.n_rows, self.width)
@@ -90,51 +91,54 @@ class Cloud(Rows):
                 rows[part] = self.take(part)
             self.rows = rows
 
-    def _measure(self) -> None:
-        """Set the centre, the scale and the total weight, in two passes."""
-        parts = chunks(self.n_rows, 24 * self.n_features, self.device)
-        weights = self.weights
-        if weights is None:
-            weights = torch.ones(1, 1, dtype=torch.float64, device=self.device).expand(self.n_rows, 1)
-        sums, lost = weights.new_zeros(2, self.n_features)
-        n_gaps = weights.new_zeros(())
-        with together(self.group):
-            for part in parts:
-                values = self.points[part].to(self.device, torch.float64)
-                if values.sum().isnan():
-                    gaps = refuse_blank_rows(values, part.start)
-                    lost += weights[part, 0] @ gaps.double()
-                    n_gaps += gaps.sum()
-                    values = values.nan_to_num(0.0)
-                sums += weights[part, 0].contiguous() @ values
-        counts = torch.stack([weights.sum(), n_gaps, weights.new_tensor(self.n_rows)])
-        self.mass, gaps_seen, n_points = total(counts, self.group).tolist()
-        self.missing, self.n_points = gaps_seen > 0, int(n_points)
-        if self.mass == 0:
-            raise ValueError("sample_weight is zero everywhere: at least one weight must be above zero.")
-        observed = self.mass - total(lost, self.group)
+    def _set_frame(self, robust: bool) -> None:
+        self.n_points = int(total(torch.tensor(self.n_rows, device=self.device), self.group))
+        self.centre = torch.zeros(self.n_features, dtype=torch.float64, device=self.device)
+        self.centre, self.scale, self.mass, observed = self._measure(math.inf)
+        if not 0 < self.mass < math.inf:
+            raise ValueError(f"sample_weight must have a finite sum above zero; it is {self.mass:g}.")
         if bool((unseen := observed <= 1e-12 * self.mass).any()):
             raise ValueError(f"X has no observed value in column {int(unseen.byte().argmax())}.")
-        self.centre = total(sums, self.group) / observed
-        variance = weights.new_zeros(())
-        for part in parts:
-            squares = (self.points[part].to(self.device, torch.float64) - self.centre).square_()
-            variance += (squares.nansum(1) if self.missing else squares.sum(1)) @ weights[part, 0]
-        self.scale = math.sqrt(total(variance, self.group) / self.mass)
         if not math.isfinite(self.scale):
             raise ValueError("The squared distances in X overflow float64: rescale it.")
-        if self.scale <= 1e-14 * float(self.centre.norm()):
+        if not self.scale:
             raise ValueError(
-                f"X has {self.n_points} sample(s) but only 1 distinct row; at least 2 are needed."
+                f"X has {self.n_points} sample(s) but only 1 distinct row, or distances whose squares "
+                "underflow float64; at least 2 distinct rows are needed."
             )
+        for _ in range(_PEELS if robust else 0):
+            centre, scale, mass, _ = self._measure(_FAR * self.scale)
+            if mass < _CORE_SHARE * self.mass or not 0 < scale < _CORE_SCALE * self.scale:
+                break
+            self.centre, self.scale, self.fence = centre, scale, _FAR * self.scale / scale
 
-    def _enter_span(self) -> None:
-        values = self.encode(self.points)
-        variances, vectors = torch.linalg.eigh(values @ values.mT)
-        kept = variances > 1e-14 * variances[-1]
-        lengths, vectors = variances[kept].sqrt(), vectors[:, kept]
-        self._basis = (vectors / lengths).mT, values
-        self.rows, self.n_features = widen(vectors * lengths), len(lengths)
+    def _measure(self, reach: float) -> tuple[Tensor, float, float, Tensor]:
+        """The mean, RMS distance, weight and weight per column of the rows within ``reach`` of the centre.
+
+        Squares about a distant centre cancel, so the pass is then repeated about the mean that it found.
+        """
+        centre = self.centre
+        for _ in range(_CENTRINGS):
+            (sums, lost), counts = centre.new_zeros(2, self.n_features), centre.new_zeros(3)
+            with together(self.group):
+                for part in chunks(self.n_rows, 24 * self.n_features, self.device):
+                    offsets = self.points[part].to(self.device, torch.float64) - centre
+                    gaps = refuse_blank_rows(offsets, part.start) if offsets.sum().isnan() else None
+                    lengths = (offsets if gaps is None else offsets.nan_to_num_(0.0)).norm(dim=1)
+                    weights = (lengths <= reach) * (1.0 if self.weights is None else self.weights[part, 0])
+                    weights = weights.double()
+                    sums += weights @ offsets
+                    counts[:2] += torch.stack([weights.sum(), weights @ lengths.square()])
+                    if gaps is not None:
+                        lost += weights @ gaps.double()
+                        counts[2] += gaps.sum()
+            mass, squares, n_gaps = total(counts, self.group).tolist()
+            self.missing, observed = n_gaps > 0, mass - total(lost, self.group)
+            shift = torch.where(observed > 1e-12 * mass, total(sums, self.group) / observed, 0.0)
+            centre, spread = centre + shift, squares - float(observed @ shift.square())
+            if not squares > 100 * spread:
+                break
+        return centre, math.sqrt(max(spread, 0.0) / mass) if mass else 0.0, mass, observed
 
     def encode(self, points: Tensor) -> Tensor:
         """Points of the data's space, centred and scaled."""
@@ -142,9 +146,7 @@ class Cloud(Rows):
 
     def decode(self, nodes: Tensor) -> Tensor:
         """Nodes of this frame, in the data's space."""
-        if self._basis is not None:
-            nodes = nodes @ self._basis[0] @ self._basis[1]
-        return nodes * self.scale + self.centre
+        return (nodes if self._span is None else self._span.leave(nodes)) * self.scale + self.centre
 
     def take(self, part: slice | Tensor) -> Tensor:
         if self.rows is not None:
@@ -154,12 +156,6 @@ class Cloud(Rows):
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
         return screening_type(self.device, self.n_points * n_nodes * self.width, resolution)
-
-
-def even_chunks(n_rows: int, row_bytes: int, device: torch.device) -> list[slice]:
-    """`memory.chunks` in multiples of `TILE_ROWS` rows."""
-    groups = chunks(-(-n_rows // TILE_ROWS), TILE_ROWS * row_bytes, device)
-    return [slice(TILE_ROWS * part.start, TILE_ROWS * part.stop) for part in groups]
 
 
 def refuse_blank_rows(points: Tensor, first_row: int) -> Tensor:

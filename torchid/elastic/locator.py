@@ -1,14 +1,15 @@
 """Exact projection of large data on a mesh, from a few faces for each point."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.elastic.assignment import dual, screening_type, strongest, tiled_product, widen
-from torchid.elastic.cloud import even_chunks, refuse_blank_rows
+from torchid.elastic.assignment import dual, product, screening_type, strongest, widen
+from torchid.elastic.cloud import refuse_blank_rows
 from torchid.elastic.energy import grouped
 from torchid.elastic.projection import Nearest, nearest_on_face
 from torchid.memory import chunks
@@ -26,7 +27,7 @@ class Locator:
     """
 
     def __init__(self, vertices: Tensor, faces: Sequence[np.ndarray]) -> None:
-        self.centre = vertices.double().mean(0)
+        self.centre = vertices.double().median(0).values
         self.scale = float((vertices - self.centre).norm(dim=1).max()) or 1.0
         self.vertices = (vertices - self.centre) / self.scale
         # For each vertex, the largest R^2 of its faces.
@@ -43,7 +44,8 @@ class Locator:
         # The last edge has no length. It pads the fans, as faces that are a single vertex.
         keys = np.append(np.unique(np.sort(faces[0], 1) @ [size, 1]), size * size - 1)
         self.ends = torch.from_numpy(np.stack(divmod(keys, size))).to(device)
-        self.lengths = torch.cat([squares.sum(1) for squares in self._edge_squares()])
+        parts = chunks(len(keys), 24 * self.vertices.shape[1], device)
+        self.lengths = torch.cat([self._squares(part).sum(1) for part in parts])
         for face in faces:
             turned = np.concatenate([np.roll(face, k, 1) for k in range(face.shape[1])])
             table = grouped(turned[:, 0], np.arange(len(turned)), size).T
@@ -56,9 +58,12 @@ class Locator:
             self.fans.append((others.contiguous(), edges.contiguous()))
             self.reach = torch.maximum(self.reach, _enclosing(self.lengths[edges]).amax(0))
 
-    def _edge_squares(self) -> Iterator[Tensor]:
-        for part in chunks(self.ends.shape[1], 24 * self.vertices.shape[1], self.vertices.device):
-            yield (self.vertices[self.ends[0, part]] - self.vertices[self.ends[1, part]]).square_()
+    def _squares(self, edges: slice) -> Tensor:
+        return (self.vertices[self.ends[0, edges]] - self.vertices[self.ends[1, edges]]).square_()
+
+    @cached_property
+    def _all_squares(self) -> Tensor:
+        return self._squares(slice(None))
 
     def __call__(self, points: Tensor) -> Found:
         """``(points, corners)`` indices and weights, and the ``(points,)`` squared distances."""
@@ -68,64 +73,60 @@ class Locator:
             dtype = screening_type(device, points.numel() * size, float(self.lengths.median()))
         # A float32 centre is rounded, so the vertices move to match it.
         centre, duals = self.centre.to(dtype), {}
-        reach = torch.cat([self.reach, self.reach.new_zeros(-size % _GROUP)]).to(dtype)
         vertices = self.vertices + (self.centre - centre) / self.scale
+        # Copies of the last vertex fill the last group. With no reach at all, they never pass the bound.
+        vertices = torch.cat([vertices, vertices[-1:].expand(-size % _GROUP, -1)])
+        reach = torch.cat([self.reach, self.reach.new_full((-size % _GROUP,), -torch.inf)]).to(dtype)
         sides = [self.lengths[edges].to(dtype) for _, edges in self.fans]
         empty = reach.new_zeros(0, len(self.fans) + 1)
         results = [(empty.long(), empty, empty[:, 0])]
-        for part in even_chunks(len(points), dtype.itemsize * (size // 2 + 2 * n_features + 50), device):
+        for part in chunks(len(points), size + 8 * n_features + 100, device):
             values = (points[part].detach().to(device, dtype) - centre).div_(self.scale)
             missing = bool(values.sum().isnan())
             rows, lengths = widen(values, missing), None
             if missing:
                 observed = (~refuse_blank_rows(values, part.start)).double()
-                if self.fans:
-                    lengths = torch.cat([squares @ observed.mT for squares in self._edge_squares()]).to(dtype)
+                lengths = (self._all_squares @ observed.mT).to(dtype) if self.fans else None
             if missing not in duals:
-                duals[missing] = rows.new_zeros(len(reach), rows.shape[1])
-                duals[missing][:size] = dual(vertices, rows.shape[1])
-                duals[missing][:, n_features + 1] += reach
-                duals[missing][size:, n_features + 1] = torch.finfo(
-                    dtype
-                ).min  # these only fill the last group
-            results.append(self._search(tiled_product(duals[missing], rows), reach, sides, lengths))
+                duals[missing] = dual(vertices, rows.shape[1]).to(dtype)
+            results.append(self._search(product(duals[missing], rows), reach, sides, lengths))
         corners, weights, squared = (torch.cat(parts) for parts in zip(*results, strict=True))
         return corners, weights.double(), squared.double().clamp(min=0) * self.scale**2
 
-    def _search(self, bounds: Tensor, reach: Tensor, sides: list[Tensor], lengths: Tensor | None) -> Found:
-        """The nearest points, from ``(tiles, vertices, points)`` values of ``reach - distance^2``.
+    def _search(self, scores: Tensor, reach: Tensor, sides: list[Tensor], lengths: Tensor | None) -> Found:
+        """The nearest points, from minus the ``(vertices, points)`` squared distances.
 
         Points with gaps have their own ``(edges, points)`` squared ``lengths``, in place of the ``sides``.
         """
         if not self.fans:
-            best, first = strongest(bounds)
-            return first.view(-1, 1), torch.ones_like(best).view(-1, 1), -best.flatten()
-        (tiles, _, width), found = bounds.shape, []
-        vertices, points, pairs = _promising(bounds, reach)
-        for part in chunks(len(pairs), 8 * sum(side[..., 0].numel() for side in sides), bounds.device):
-            vertex = vertices[part]
-            to_vertex = reach.take(vertex) - bounds.take(pairs[part])
-            origin, nearest = pairs[part].sub(vertex, alpha=width), Nearest(to_vertex, vertex, len(sides) + 1)
-            for (others, edges), common in zip(self.fans, sides, strict=True):
+            best, first = strongest(scores[: len(self.vertices)])
+            return first[:, None], torch.ones_like(best)[:, None], -best
+        width = scores.shape[1]
+        vertices, points, bounds = _promising(scores, reach)
+        nearest = Nearest(scores.new_full((width,), torch.inf), points.new_zeros(width), len(sides) + 1)
+        for (others, edges), common in zip(self.fans, sides, strict=True):
+            if len(others) > 1:  # the nearest point of the smaller faces rules out more pairs
+                kept = (bounds.add(_take(nearest.squared, points)) >= 0).nonzero()[:, 0]
+                vertices, points, bounds = (_take(values, kept) for values in (vertices, points, bounds))
+            for part in chunks(len(points), 4 * common[..., 0].numel(), scores.device):
+                vertex, point = vertices[part], points[part]
                 corners = _columns(others, vertex)
-                own = (
-                    _columns(common, vertex)
-                    if lengths is None
-                    else lengths[_columns(edges, vertex), points[part]]
-                )
-                to_corners = reach.take(corners) - bounds.take(origin.add(corners, alpha=width))
-                squared, weights = nearest_on_face([to_vertex, *to_corners], own.unbind())
+                own = _columns(common, vertex) if lengths is None else lengths[_columns(edges, vertex), point]
+                to_corners = [_take(scores, point.add(at, alpha=width)).neg_() for at in (vertex, *corners)]
+                squared, weights = nearest_on_face(to_corners, own.unbind())
                 closest, face = strongest(squared.neg_())
-                picked = [values.gather(0, face[None])[0] for values in (*corners, *weights)]
-                nearest.offer(-closest, [vertex, *picked[: len(corners)]], picked[len(corners) :])
-            found.append((*nearest.result(), nearest.squared))
-        corners, barycentric, squared = (torch.cat(parts) for parts in zip(*found, strict=True))
-        least = squared.new_empty(tiles * width).scatter_reduce_(
-            0, points, squared, "amin", include_self=False
-        )
-        wins = torch.arange(len(pairs), device=pairs.device) * (squared == least.take(points))
-        winner = pairs.new_zeros(len(least)).scatter_reduce_(0, points, wins, "amax")
-        return corners.index_select(0, winner), barycentric.index_select(0, winner), least
+                best = scores.new_full((width,), -torch.inf).scatter_reduce_(0, point, closest, "amax")
+                wins = torch.arange(len(point), device=point.device) * (closest == _take(best, point))
+                pair = point.new_zeros(width).scatter_reduce_(0, point, wins, "amax")
+                slot = pair.add(_take(face, pair), alpha=len(point))
+                found = [_take(vertex, pair), *(_take(corner, slot) for corner in corners)]
+                nearest.offer(-best, found, [_take(weight, slot) for weight in weights])
+        return *nearest.result(), nearest.squared
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    """`torch.take`, but faster on the CPU."""
+    return values.view(-1).index_select(0, index.view(-1)).view(index.shape)
 
 
 def _columns(table: Tensor, index: Tensor) -> Tensor:
@@ -142,21 +143,17 @@ def _enclosing(sides: Tensor) -> Tensor:
     return torch.where(2 * longest >= a + b + c, longest / 4, torch.minimum(circumscribed, longest / 3))
 
 
-def _promising(bounds: Tensor, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The pairs that pass the bound: their vertices, points, and flat positions in ``bounds``.
+def _promising(scores: Tensor, reach: Tensor) -> Found:
+    """The pairs that pass the bound: their vertices, points, and ``reach - distance^2``.
 
     Most groups of vertices fail as a whole, so the scores are read once, for the groups' maxima.
     """
-    tiles, size, width = bounds.shape
-    device, n_groups = bounds.device, size // _GROUP
-    members = torch.arange(_GROUP, device=device)[:, None]
-    tops = bounds.view(tiles, n_groups, _GROUP, width).amax(2)
-    best, group = strongest(tops)
-    floor = best - reach.view(n_groups, _GROUP).amax(1).take(group)
-    tile, group, column = (tops >= floor[:, None]).nonzero().unbind(1)
-    point, vertex = column.add(tile, alpha=width), members.add(group, alpha=_GROUP)
-    flat = column.add(tile, alpha=size * width).add(vertex, alpha=width)
-    values = bounds.take(flat)
-    nearest = floor.flatten().scatter_reduce(0, point, (values - reach.take(vertex)).amax(0), "amax")
-    kept = (values >= nearest.take(point)).flatten().nonzero()[:, 0]
-    return vertex.take(kept), point.expand_as(vertex).flatten().take(kept), flat.take(kept)
+    width = scores.shape[1]
+    tops = scores.view(-1, _GROUP, width).amax(1)
+    best = tops.amax(0)
+    group, point = (tops.add_(reach.view(-1, _GROUP).amax(1, keepdim=True)) >= best).nonzero().unbind(1)
+    vertex = torch.arange(_GROUP, device=scores.device)[:, None].add(group, alpha=_GROUP)
+    bounds = _take(scores, point.add(vertex, alpha=width)).add_(_take(reach, vertex))
+    member, pair = (bounds >= _take(best, point)).nonzero().unbind(1)
+    slot = pair.add(member, alpha=len(point))
+    return _take(vertex, slot), _take(point, pair), _take(bounds, slot)

@@ -25,9 +25,10 @@ def all_faces(simplices: np.ndarray) -> list[np.ndarray]:
 
 def interpolate(values: Tensor, corners: Tensor, weights: Tensor) -> Tensor:
     """``(vertices, columns)`` values at points of the mesh: ``(points, columns)``."""
-    result = values[corners[:, 0]] * weights[:, :1]
+    # Steps from the first corner leave a constant column exact, however large it is.
+    result = first = values[corners[:, 0]]
     for k in range(1, corners.shape[1]):
-        result = torch.addcmul(result, values[corners[:, k]], weights[:, k, None])
+        result = torch.addcmul(result, values[corners[:, k]] - first, weights[:, k, None])
     return result
 
 

@@ -12,18 +12,51 @@ from torch import Tensor
 from torchid.distributed import gather_rows, total
 from torchid.elastic.assignment import closeness, dual
 from torchid.elastic.cloud import Rows
+from torchid.elastic.span import Span, fill_gaps
 from torchid.memory import chunks
 
 _DENSE_FEATURES = 400
 _PASSES, _SPARE_AXES = 10, 5
 _NEIGHBORHOOD_SHARE = 0.05
 _FENCE = 8.0
+_MIN_SPAN_FEATURES = 200
+
+
+class Sketch:
+    """What the early stages of a fit run on: at most ``n_cells`` ``cells``, and principal ``axes`` times
+    their spreads.
+
+    With ``span``, cells of many more features than there are cells are held in their own span, with their
+    gaps filled; `leave` brings nodes back to the cloud's frame.
+    """
+
+    def __init__(self, cloud: Rows, n_cells: int, span: bool, n_axes: int = 3) -> None:
+        axes, spreads = principal_axes(cloud, n_axes)
+        self.cells, self.axes = summarize(cloud, axes, n_cells), axes * spreads[:, None]
+        self._span: Span | None = None
+        size = cloud.n_features
+        wide = size >= _MIN_SPAN_FEATURES and 2 * self.cells.n_rows <= cloud.width
+        if span and wide and cloud.fence == math.inf:
+            rows = self.cells.take(slice(None))
+            values, squares, observed = rows[:, :size], rows[:, size], rows[:, size + 2 :]
+            if observed.numel():
+                filled = fill_gaps(values, observed)
+                # A gap at f adds f^2 to the mean square of its cell.
+                squares = squares + ((filled - values).square() / (1 - observed).clamp(min=1e-12)).sum(1)
+                values = filled
+            self._span = Span(values)
+            rows = torch.column_stack([self._span.coordinates, squares, rows[:, size + 1]])
+            self.cells = Rows(rows, self.cells.weights, rows.shape[1] - 2)
+            self.axes = self._span.enter(self.axes)
+
+    def leave(self, nodes: Tensor) -> Tensor:
+        return nodes if self._span is None else self._span.leave(nodes.to(self.axes.device))
 
 
 def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
     """Unit ``(axes, features)`` directions, each towards the heavier tail, and their standard deviations.
 
-    Gaps count as the mean. Axes beyond the number of features are zero.
+    Gaps count as the mean, and far-out rows not at all. Axes beyond the number of features are zero.
     """
     size = cloud.n_features
 
@@ -33,6 +66,8 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
         result = torch.zeros(size, columns, dtype=torch.float64, device=cloud.device)
         for rows, weights in cloud.blocks():
             right = rows[:, factor] if isinstance(factor, slice) else rows[:, :size] @ factor
+            if cloud.fence < math.inf:
+                right = right * (rows[:, size, None] <= cloud.fence**2)
             result += rows[:, :size].mT @ (right if weights is None else right * weights)
         return (total(result, cloud.group) / cloud.mass).cpu()
 
@@ -43,9 +78,8 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
         # Block Lanczos: a fixed, small number of passes, from a fixed start.
         width = n_axes + _SPARE_AXES
         images: list[Tensor] = []
-        basis = torch.linalg.qr(torch.arange(1, size * width + 1).double().square().sin().view(size, width))[
-            0
-        ]
+        start = torch.arange(1, size * width + 1).double().square().sin()
+        basis = torch.linalg.qr(start.view(size, width)).Q
         for step in range(_PASSES):
             if step:
                 fresh = torch.linalg.qr(torch.cat([basis, images[-1]], 1))[0][:, -width:]

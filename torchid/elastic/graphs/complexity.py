@@ -23,7 +23,7 @@ def describe(search: Search, stage: Stage, scale: float) -> dict[str, Any]:
         "n_nodes": size,
         "energy": (error + float((stage.matrix @ nodes * nodes).sum())) * scale**2,
         # Untrimmed, so that a graph which gives up on the points can't seem to explain them.
-        "variance_explained": 1 - float(squared @ search.weights),
+        "variance_explained": 1 - float(squared @ search.weights / search.weighted[:, nodes.shape[1]].sum()),
         "geometric": float(bending) * size**2 * scale**2,
         "structural": size + len(edges) + int(degree[degree > 2].sum()),
         "construction": stage.n_rewrites,

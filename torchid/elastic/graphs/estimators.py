@@ -27,7 +27,7 @@ from torchid.elastic.graphs.grammar import (
 )
 from torchid.elastic.graphs.search import Search, Stage
 from torchid.elastic.graphs.structure import adjacency, degrees
-from torchid.elastic.summary import neighborhood_radii, principal_axes, summarize
+from torchid.elastic.summary import Sketch, neighborhood_radii
 from torchid.inputs import ArrayLike, Device, Output, check_count, check_number
 from torchid.memory import require
 from torchid.progress import progress_bar
@@ -154,9 +154,11 @@ class PrincipalTree(FittedGraph):
         order = list(dict.fromkeys([*wanted, *range(size)]))
         return nodes[order], np.argsort(order)[edges], len(set(wanted))
 
-    def _open(self, search: Search, stage: Stage, n_nodes: int) -> list[Stage]:
+    def _open(
+        self, search: Search, nodes: Tensor, edges: np.ndarray, n_nodes: int, fence: float
+    ) -> list[Stage]:
         """The first stages of the search."""
-        return [stage]
+        return [search.start(nodes, edges, len(edges))]
 
     def _fit(self, cloud: Cloud, output: Output) -> None:
         automatic = isinstance(self.n_nodes, str) and self.n_nodes == "auto"
@@ -170,10 +172,9 @@ class PrincipalTree(FittedGraph):
         n_cells = max(least, n_nodes * min(32, 6 + 2 * cloud.n_features))
         n_bytes = n_nodes * (800 * n_nodes + 100 * min(n_cells, cloud.n_points) + 1000 * cloud.width)
         require(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
-        axes, spreads = principal_axes(cloud, 3)
-        cells = summarize(cloud, axes, n_cells)
-        radius = self._radius(cloud, cells)
-        nodes, edges, self.n_fixed_ = self._start(cloud, cells, axes * spreads[:, None], radius)
+        sketch = Sketch(cloud, n_cells, self._starts_in_span())
+        cells, radius = sketch.cells, self._radius(cloud, sketch.cells)
+        nodes, edges, self.n_fixed_ = self._start(cloud, cells, sketch.axes, radius)
         if len(nodes) > n_nodes:
             raise ValueError(
                 f"n_nodes={self.n_nodes!r} is fewer than the {len(nodes)} nodes of the starting graph."
@@ -181,7 +182,7 @@ class PrincipalTree(FittedGraph):
 
         with torch.inference_mode(), progress_bar(n_nodes, "Growing", self.progress) as bar:
             search = Search(cells, self._grammar(), stretch, bend, penalty, radius, self.n_fixed_)
-            stages = self._open(search, search.start(nodes, edges, len(edges)), n_nodes)
+            stages = self._open(search, nodes, edges, n_nodes, cloud.fence)
             for stage in search.grow(stages[-1], n_nodes):
                 stages.append(stage)
                 bar.update(len(stage.nodes) - bar.n)
@@ -190,7 +191,8 @@ class PrincipalTree(FittedGraph):
             stage = search.polish(stages[chosen])
             history[chosen] = describe(search, stage, cloud.scale)
         # Ranks on different hardware could round their way to different graphs, so all take the first's.
-        nodes, edges, history = gather_objects((stage.nodes, stage.edges, history), cloud.group)[0]
+        found = sketch.leave(stage.nodes).cpu(), stage.edges, history
+        nodes, edges, history = gather_objects(found, cloud.group)[0]
         if connected_components(adjacency(edges, len(nodes)))[0] > 1:
             raise ValueError("The grammar broke the graph into pieces; its rewrites must keep it connected.")
         self.history_ = {key: [step[key] for step in history] for key in history[0]}
@@ -234,13 +236,15 @@ class PrincipalCircle(PrincipalTree):
         angles = torch.arange(size).to(axes) * (2 * math.pi / size)
         return math.sqrt(2) * torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2]
 
-    def _open(self, search: Search, stage: Stage, n_nodes: int) -> list[Stage]:
+    def _open(
+        self, search: Search, nodes: Tensor, edges: np.ndarray, n_nodes: int, fence: float
+    ) -> list[Stage]:
         # A circle has no leaves to feel its way along the data with, so it first finds the loop untrimmed.
         if search.radius == math.inf or self.init_nodes is not None:
-            return [stage]
+            return super()._open(search, nodes, edges, n_nodes, fence)
         untrimmed = copy.copy(search)
-        untrimmed.radius = math.inf
-        stages = [untrimmed.start(stage.nodes, stage.edges, stage.n_rewrites)]
+        untrimmed.radius = max(search.radius, fence)
+        stages = [untrimmed.start(nodes, edges, len(edges))]
         stages += untrimmed.grow(stages[0], min(n_nodes // 2, _UNTRIMMED_NODES))
         return [search.start(found.nodes, found.edges, found.n_rewrites) for found in stages]
 

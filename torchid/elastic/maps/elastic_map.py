@@ -20,7 +20,7 @@ from torchid.elastic.fitting import Fit, Problem
 from torchid.elastic.locator import Locator
 from torchid.elastic.maps.lattices import Lattice, make_lattice
 from torchid.elastic.projection import interpolate
-from torchid.elastic.summary import inlier_radius, principal_axes, summarize
+from torchid.elastic.summary import Sketch, inlier_radius
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -129,27 +129,25 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         scalable = self.schedule is None and self.init is None and lattice.topology != "custom"
         while scalable and levels[0].n_nodes > _COARSE_NODES:
             levels.insert(0, levels[0].halved())
-        axes, spreads = principal_axes(cloud, max(3, lattice.coordinates.shape[1]))
+        by_em, n_cells = self.solver == "em", max(_MIN_CELLS, _CELLS_PER_NODE * levels[-2:][0].n_nodes)
+        sketch = Sketch(cloud, n_cells, by_em and self.init is None, max(3, lattice.coordinates.shape[1]))
         if self.init is None:
-            nodes = levels[0].start(axes * spreads[:, None])
+            nodes = levels[0].start(sketch.axes)
         else:
             nodes = cloud.encode(check_nodes(self.init, "init", cloud.n_features, size))
-        cells = summarize(cloud, axes, max(_MIN_CELLS, _CELLS_PER_NODE * levels[-2:][0].n_nodes))
+        cells = sketch.cells
         radius = self._radius(cloud, cells)
         generator = make_generator(self.random_state, cloud.device)
         generator.manual_seed(generator.initial_seed() + rank(cloud.group))
 
         def minimize(level: Lattice, moduli: Moduli, reach: float, nodes: Tensor, last: bool = False) -> Fit:
-            springs, by_em = (
-                make_springs(level.edges, level.stars, moduli[0], 4 * moduli[1]),
-                self.solver == "em",
-            )
+            springs = make_springs(level.edges, level.stars, moduli[0], 4 * moduli[1])
             problem = Problem(cells if by_em and not last else cloud, springs, level.n_nodes, reach)
             if by_em:
                 return problem.relax(nodes, self.tol, self.max_iter, self.progress if last else False)
             return problem.descend(nodes, self.tol, self.max_iter, batch_size, generator)
 
-        for moduli, reach in _path(self._stages(levels[0]), radius):
+        for moduli, reach in _path(self._stages(levels[0]), radius, cloud.fence):
             nodes = minimize(levels[0], moduli, reach, nodes).nodes
         if self.trimming_radius == "auto":
             radius = max(radius, inlier_radius(cells, nodes))
@@ -157,13 +155,11 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             nodes = coarse.resample(nodes, fine)
             if fine is not lattice:
                 nodes = minimize(fine, self._stages(fine)[-1], radius, nodes).nodes
-        fit = minimize(lattice, stages[-1], radius, nodes, last=True)
+        fit = minimize(lattice, stages[-1], radius, sketch.leave(nodes), last=True)
         self._keep(fit, cloud, radius, output)
         self.lattice_, self.schedule_ = lattice, stages
-        self.edges_, self.coordinates_ = (
-            output(torch.tensor(lattice.edges)),
-            output(torch.tensor(lattice.coordinates)),
-        )
+        self.edges_ = output(torch.tensor(lattice.edges))
+        self.coordinates_ = output(torch.tensor(lattice.coordinates))
 
     @property
     def _n_features_out(self) -> int:
@@ -208,13 +204,14 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         return tags
 
 
-def _path(stages: list[Moduli], radius: float) -> list[tuple[Moduli, float]]:
+def _path(stages: list[Moduli], radius: float, fence: float) -> list[tuple[Moduli, float]]:
     """The moduli and the trimming radius of each stage.
 
-    A trimmed map can't feel distant points, so it finds the data untrimmed. It narrows its radius before the
-    last softening, while it is still too stiff to chase the noise.
+    A trimmed map can't feel distant points, so it first finds all the data but the far-out rows. It narrows
+    its radius before the last softening, while it is still too stiff to chase the noise.
     """
     if radius == math.inf:
         return [(stage, radius) for stage in stages]
     narrowing = [(stages[-2:][0], radius * factor) for factor in _NARROWING]
-    return [*((stage, math.inf) for stage in stages[:-2] or stages[:1]), *narrowing, (stages[-1], radius)]
+    opening = [(stage, max(radius, fence)) for stage in stages[:-2] or stages[:1]]
+    return [*opening, *narrowing, (stages[-1], radius)]

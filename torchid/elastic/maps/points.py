@@ -14,7 +14,7 @@ from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
-from torchid.elastic.summary import inlier_radius, principal_axes, summarize
+from torchid.elastic.summary import Sketch, inlier_radius
 from torchid.inputs import ArrayLike, Device, Output, check_count
 
 _CELLS_PER_NODE, _MIN_CELLS = 6, 1024
@@ -62,7 +62,8 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         size, edges = check_count(self.n_nodes, "n_nodes"), np.zeros((0, 2), dtype=np.int64)
         if cloud.n_points < size:
             raise ValueError(f"n_nodes={size} is more than the {cloud.n_points} rows of X.")
-        cells = summarize(cloud, principal_axes(cloud, 3)[0], max(_MIN_CELLS, _CELLS_PER_NODE * size))
+        sketch = Sketch(cloud, max(_MIN_CELLS, _CELLS_PER_NODE * size), self._starts_in_span())
+        cells = sketch.cells
         if cells.n_rows < size:
             raise ValueError(f"n_nodes={size} is more than the {cells.n_rows} distinct rows of X.")
         radius, springs = self._radius(cloud, cells), make_springs(edges, edges, 0.0, 0.0)
@@ -75,7 +76,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
 
         if self.trimming_radius == "auto":
             radius = max(radius, inlier_radius(cells, start(radius)))
-        nodes = start(radius)
+        nodes = sketch.leave(start(radius))
         fit = Problem(cloud, springs, size, radius).relax(nodes, self.tol, self.max_iter, self.progress)
         self._keep(fit, cloud, radius, output)
         self.edges_, self.labels_ = output(torch.tensor(edges)), output(self._labels(cloud.points))
