@@ -107,6 +107,14 @@ def test_awkward_input(estimate, name):
     assert np.isfinite(result.scales.intervals).all()
 
 
+def test_wildly_uneven_data_stay_within_their_curve(estimate):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 60)) * np.exp(rng.normal(size=(600, 1))) + 5 * rng.normal(size=(600, 1))
+    result = estimate(X)
+    assert result.scales.dimensions.min() <= result.dimension <= 60
+    assert result.interval[0] > 1
+
+
 def test_bits(estimate):
     # The corners of a 16-cube lie on a 15-sphere, so either reading is fair.
     bits = np.random.default_rng(0).integers(2, size=(1000, 16)).astype(bool)

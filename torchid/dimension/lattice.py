@@ -1,6 +1,5 @@
 """The dimension of integer data, from the volumes of balls on a lattice."""
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -20,13 +19,13 @@ _MAX_TERMS = 4096
 _BISECTIONS = 36
 
 
-def lattice_steps(columns: Tensor, rows: Tensor, space: Space) -> Tensor:
-    """``(batch, rows, points)`` steps between the integer points whose transpose is ``columns``."""
+def lattice_steps(columns: Tensor, rows: slice, start: int, space: Space) -> Tensor:
+    """Steps from ``rows`` to the points from ``start`` on, for ``(batch, features, points)`` integers."""
     if space.metric == "precomputed":
-        return columns[:, rows]
-    steps = columns.new_zeros(len(columns), len(rows), columns.shape[2])
+        return columns[:, rows, start:]
+    steps = columns.new_zeros(len(columns), rows.stop - rows.start, columns.shape[2] - start)
     for feature, column in enumerate(columns.unbind(1)):
-        apart = (column[:, rows, None] - column[:, None]).abs_()
+        apart = (column[:, rows, None] - column[:, None, start:]).abs_()
         if space.period is not None and space.period[feature] < torch.iinfo(steps.dtype).max:
             side = int(space.period[feature])
             apart = torch.minimum(apart.remainder_(side), side - apart)
@@ -93,27 +92,29 @@ class Lattice(DimensionEstimator):
         columns = _integer_columns(points.view(-1, *points.shape[-2:]), space)
         n_clouds, _, n_points = columns.shape
         order = torch.randperm(n_points, generator=make_generator(self.random_state, torch.device("cpu")))
-        rows = order[: check_count(self.max_queries, "max_queries")].to(points.device)
-
-        def tiles(rows: Tensor) -> Iterator[Tensor]:
-            for part in chunks(len(rows), 8 * columns.itemsize * n_clouds * n_points, points.device):
-                yield lattice_steps(columns, rows[part], space)
-
+        columns = columns[..., order][:, order] if self.metric == "precomputed" else columns[..., order]
+        n_queries = min(check_count(self.max_queries, "max_queries"), n_points)
+        row_bytes, device = 8 * columns.itemsize * n_clouds * n_points, points.device
         if self.radius is None:
-            rank = min(_RANK + 1, n_points)
-            reach = torch.cat([tile.kthvalue(rank).values for tile in tiles(rows[:_PROBES])], 1)
+            tiles = (
+                lattice_steps(columns, rows, 0, space)
+                for rows in chunks(min(_PROBES, n_points), row_bytes, device)
+            )
+            reach = torch.cat([tile.kthvalue(min(_RANK + 1, n_points)).values for tile in tiles], 1)
             outer = reach.median(1).values.clamp_min(2).long()
         else:
-            outer = rows.new_full((n_clouds,), check_count(self.radius, "radius"))
+            outer = torch.full((n_clouds,), check_count(self.radius, "radius"), device=device)
         inner = outer // 2
         if self.inner_radius is not None:
             inner.fill_(check_count(self.inner_radius, "inner_radius", 0))
         radii = torch.stack([inner, outer], 1)
         limits = radii.clamp_max(torch.iinfo(columns.dtype).max).to(columns.dtype)
         # Every query lies at distance 0 from itself.
-        counts = torch.full_like(radii, -len(rows))
-        for tile in tiles(rows):
-            counts += (tile.flatten(1)[:, None] <= limits[..., None]).count_nonzero(2)
+        counts = torch.full_like(radii, -n_queries)
+        for rows in chunks(n_queries, row_bytes, device):
+            inside = lattice_steps(columns, rows, rows.start, space)[:, None] <= limits[..., None, None]
+            # Later points stand for the pair in both orders; the rows themselves are already there twice.
+            counts += 2 * inside.sum((2, 3), dtype=torch.int32) - inside[..., : inside.shape[2]].sum((2, 3))
         if not ((counts[:, 0] > 0) & (counts[:, 1] > counts[:, 0])).all():
             raise ValueError(
                 "Lattice needs pairs of points within the inner radius and more within the outer; the radii "

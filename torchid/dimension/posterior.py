@@ -19,6 +19,7 @@ from torchid.dimension.evidence import Evidence
 from torchid.dimension.profile import Profile
 
 _FREEDOM = 5
+_WIDEST = 0.5
 _LOG_PEAK = -0.9686
 _QUANTILES = stdtrit(_FREEDOM, (np.arange(201) + 0.5) / 201)
 
@@ -47,8 +48,10 @@ class Posterior:
             head: sum(value * seen.term(head, name) for name, value in terms.items())
             for head, terms in model.items()
         }
-        centre, width = seen.level + heads["bias"], np.exp(heads["log_width"])
-        spread = np.exp(centre + width * _QUANTILES).clip(min(1, np.exp(seen.level[0]) / 1.25), profile.span)
+        # Features that are all extreme at once, as no calibration problem's are, must not undo the bracket.
+        centre, width = seen.level + heads["bias"], np.exp(heads["log_width"]).clip(max=_WIDEST)
+        lowest = min(seen.fine[0], np.exp(seen.level[0]) / 1.25)
+        spread = np.exp(centre + width * _QUANTILES).clip(lowest, seen.fine[-1])
         whole = heads["whole"] + log_density(seen.fine, centre, width)
         logs = np.r_[whole, np.repeat(heads["fraction"] - np.log(len(spread)), len(spread))]
         rungs = np.r_[np.full(len(logs), profile.usable[0]), seen.rungs]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchid.distributed import Group, gather_rows, total
 
-_NEWTON_STEPS = 5
+_NEWTON_STEPS = 4
 
 
 def spacings(distances: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Reading:
         plateau = any(len(window) == 3 and window.max() < _PLATEAU * window.min() for window in windows)
         noisy = ratios[first] > _NOISE * max(dimension, ratios[rung])
         # Below 32 neighbours, chance dominates the spread of the points' own dimensions.
-        mixing = profile.mixing[max(4, rung)] if profile.usable[-1] >= 4 and not noisy else 0
+        mixing = min(profile.mixing[max(4, rung)], 0.6) if profile.usable[-1] >= 4 and not noisy else 0
         mixed, few = mixing > _MIXING, profile.n_points < _FEWEST_POINTS
         if mixed:
             # The first and last deciles of a log-normal law whose harmonic mean is the ratio estimate.

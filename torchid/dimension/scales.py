@@ -126,21 +126,16 @@ class Gride(_ScaleEstimator):
         n1, n2 = self.n1, self._ranks()[1]
         check_ties("Gride", hood.distances[..., n1 - 1 : n2], hood.valid, group)
         ladder = [(rank // 2, rank) for rank in doubling_ranks(min(self.max_rank, hood.distances.shape[-1]))]
-        inner, outer = hood.indices.new_tensor([*ladder, (n1, n2)]).T
-        both = gride_scales(hood.distances, inner, outer, hood.valid, hood.n_points, self.confidence, group)
+        pairs = list(dict.fromkeys([*ladder, (n1, n2)]))
+        inner, outer = hood.indices.new_tensor(pairs).T
+        every = gride_scales(hood.distances, inner, outer, hood.valid, hood.n_points, self.confidence, group)
+        dimensions, intervals, chosen = every.dimensions, every.intervals, pairs.index((n1, n2))
         # A rung whose two distances are tied at every point has no estimate.
-        rungs = both.dimensions[..., :-1].isfinite().reshape(-1, len(ladder)).all(0).nonzero()[:, 0]
+        rungs = dimensions[..., : len(ladder)].isfinite().reshape(-1, len(ladder)).all(0).nonzero()[:, 0]
         scales = Scales(
-            both.ranks[rungs],
-            both.radii[..., rungs],
-            both.dimensions[..., rungs],
-            both.intervals[..., rungs, :],
+            outer[rungs], every.radii[..., rungs], dimensions[..., rungs], intervals[..., rungs, :]
         )
-        return {
-            "dimension": both.dimensions[..., -1],
-            "interval": both.intervals[..., -1, :],
-            "scales": scales,
-        }
+        return {"dimension": dimensions[..., chosen], "interval": intervals[..., chosen, :], "scales": scales}
 
 
 @dataclass(eq=False, repr=False)
