@@ -10,7 +10,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 import torchid
-from tests.elastic.truth import host, sheet, with_gaps
+from tests.elastic.truth import energy, host, sheet, star_data, with_gaps
 from torchid import (
     ElasticMap,
     PrincipalCircle,
@@ -19,7 +19,7 @@ from torchid import (
     PrincipalPoints,
     PrincipalTree,
 )
-from torchid.elastic.graphs import RemoveLeaf
+from torchid.elastic.graphs import RemoveLeaf, Rewrites
 
 MODELS = [ElasticMap((5, 4)), PrincipalPoints(6), PrincipalTree(9), PrincipalTree(7, trimming_radius="auto")]
 each_model = pytest.mark.parametrize("model", MODELS, ids=repr)
@@ -128,6 +128,66 @@ def test_degenerate_data(device, model, X):
     assert np.isfinite(model.transform(X)).all()
 
 
+@each_model
+def test_a_huge_constant_column_changes_nothing(device, model):
+    X, model = np.c_[DATA, np.full(len(DATA), 1.7e18)], clone(model).set_params(device=device)
+    with_column, plain = clone(model).fit(X), model.fit(DATA)
+    np.testing.assert_allclose(with_column.distance(X), plain.distance(DATA), atol=1e-7)
+
+
+@pytest.mark.parametrize("model", [ElasticMap(), PrincipalCircle(12), PrincipalTree(9)], ids=repr)
+@pytest.mark.parametrize("far", [1e4, 1e30])
+def test_far_out_rows_leave_a_trimmed_fit_alone(device, model, far):
+    X, model = DATA[:400], clone(model).set_params(trimming_radius=1.0, device=device)
+    corrupted = clone(model).fit(np.r_[X, far * np.eye(2, 4), far**0.5 * np.ones((1, 4))])
+    assert corrupted.trimmed_share_ == pytest.approx(model.fit(X).trimmed_share_ + 3 / 403, abs=0.005)
+    assert corrupted.score(X) == pytest.approx(model.score(X), rel=0.1)
+
+
+def test_a_boundless_radius_trims_nothing():
+    assert_same(PrincipalTree(5, trimming_radius=np.inf).fit(DATA), PrincipalTree(5).fit(DATA))
+    assert PrincipalTree(5, trimming_radius=1e200).fit(DATA).predict(DATA).min() == 0
+
+
+def test_distant_points_project_alike_in_either_precision(device):
+    emap = ElasticMap(device=device).fit(DATA)
+    far = np.tile(1e4 * DATA, (90, 1)).astype(np.float32)  # enough work to be done in float32
+    np.testing.assert_allclose(emap.transform(far)[:1500], emap.transform(far[:1500].astype(float)), atol=0.1)
+    np.testing.assert_allclose(emap.transform(1e200 * np.sign(DATA)), emap.transform(1e9 * np.sign(DATA)))
+
+
+@pytest.mark.parametrize("model", [PrincipalPoints(6), PrincipalTree(12)], ids=repr)
+def test_wide_data_with_gaps_fit_as_well_in_their_span(device, model, monkeypatch):
+    rng, model = np.random.default_rng(0), clone(model).set_params(device=device)
+    sets = with_gaps(star_data(540)[0] @ rng.normal(size=(3, 300)) + 0.05 * rng.normal(size=(540, 300)))
+    sets = sets.reshape(6, 90, 300)
+    sets[:, :40, :120] = np.nan
+    quick = [model.fit(X).energy_ for X in sets]
+    assert quick[-1] == pytest.approx(energy(sets[-1], model.nodes_, model.edges_))
+    monkeypatch.setattr("torchid.elastic.summary._MIN_SPAN_FEATURES", 1000)
+    # Either search may stop in a slightly worse local minimum, so they are compared on average.
+    assert np.sum(quick) < 1.02 * sum(model.fit(X).energy_ for X in sets)
+
+
+@each_model
+def test_the_default_device_is_never_used(device, model):
+    X = torch.tensor(with_gaps(sheet(60, 450)), device=device)
+    expected = clone(model).fit(X).project(X)
+    with torch.device("meta"):
+        fitted = clone(model).fit(X)
+        assert torch.equal(fitted.project(X), expected)
+        if isinstance(fitted, PrincipalTree):
+            edited = fitted.prune(X).collapse(X).close_loops(X).extend_leaves(X)
+            assert edited.pseudotime(X).device == edited.bootstrap(X, n_graphs=1).support.device == device
+        elif isinstance(fitted, ElasticMap):
+            torch.testing.assert_close(fitted.inverse_transform(fitted.transform(X)), expected)
+
+
+def test_a_score_takes_weights():
+    weights, tree = np.arange(len(DATA)) % 3, PrincipalTree(5).fit(DATA)
+    assert tree.score(DATA, sample_weight=weights) == pytest.approx(tree.score(DATA.repeat(weights, 0)))
+
+
 def spoiled(row, column, value):
     X = DATA[:30].copy()
     X[row, column] = value
@@ -166,6 +226,10 @@ def test_bad_data(model, X, message):
         (PrincipalCircle(2), "3 nodes of the starting graph"),
         (PrincipalTree(trimming_radius=-1), "trimming_radius"),
         (PrincipalTree(bend=np.nan), "bend"),
+        (PrincipalTree(bend=1e20), "bend"),
+        (ElasticMap(stiffness=1e300), "stiffness"),
+        (PrincipalGraph(grammar=[lambda graph: graph.edges]), "must return Rewrites"),
+        (PrincipalGraph(grammar=[lambda graph: Rewrites(graph.edges - 1)]), "0 to 1"),
         (PrincipalTree(fixed_nodes=[0]), "init_nodes"),
         (PrincipalTree(init_nodes=DATA[:3], init_edges=[[0, 1], [1, 2], [0, 2]]), "shape of a PrincipalTree"),
         (PrincipalGraph(init_nodes=DATA[:3], init_edges=[[0, 1]]), "connected"),
@@ -179,7 +243,11 @@ def test_bad_settings(model, message):
         model.fit(DATA[:30])
 
 
-@pytest.mark.parametrize("model", [ElasticMap((10**5, 10**5)), PrincipalTree(10**7)], ids=repr)
+@pytest.mark.parametrize(
+    "model",
+    [ElasticMap((10**5, 10**5)), PrincipalTree(10**7), ElasticMap(solver="gradient", batch_size=10**12)],
+    ids=repr,
+)
 def test_what_cannot_fit_is_refused(model):
     with pytest.raises(MemoryError, match="GB"):
         model.fit(DATA)

@@ -46,7 +46,7 @@ def test_with_gaps_each_feature_solves_its_own_system(device):
     X, nodes = with_gaps(sheet(40), 0.4), sheet(6, seed=1)
     owner, start = np.nansum((X[:, None] - nodes) ** 2, axis=2).argmin(1), torch.tensor(nodes, device=device)
     sums = Rows(widen(torch.tensor(X, device=device), missing=True), None, 4).sums(start)[:-1]
-    anchor = anchors(torch.zeros(6, dtype=torch.bool, device=device), 1.0)
+    anchor = anchors(6, 0, 1.0, device)
     found = best_nodes(ElasticMatrix.from_sparse(SPRINGS.matrix(6), device), sums, start, anchor, 10)
     for column, values in enumerate(X.T):
         seen = ~np.isnan(values)

@@ -259,3 +259,26 @@ def test_bootstrap_supports_arms_and_not_a_twig(device):
     ensemble = twig.set_params(init_nodes=None, fixed_nodes=None).bootstrap(X, n_graphs=5)
     assert len(ensemble.graphs) == 5
     assert ensemble.support[[0 in path for path in twig.branches_]].tolist() == [0]
+
+
+@pytest.mark.parametrize("n_features", [3, 20])
+def test_bootstrap_does_not_support_the_arms_of_a_blob(n_features):
+    X = np.random.default_rng(0).normal(size=(400, n_features))
+    assert PrincipalTree(14).fit(X).bootstrap(X, n_graphs=6).support.mean() < 0.25
+
+
+def test_bootstrap_keeps_a_column_that_one_row_has():
+    X = np.c_[star_data()[0], np.r_[1, np.full(299, np.nan)]]
+    assert (PrincipalTree(10).fit(X).bootstrap(X, n_graphs=6).support == 1).all()
+
+
+def test_a_circle_makes_detours_to_every_cluster():
+    X = np.eye(6).repeat(5, 0) + 0.01 * np.random.default_rng(0).normal(size=(30, 6))
+    assert PrincipalCircle(30).fit(X).distance(X).max() < 0.15
+
+
+def test_very_stiff_stars_are_harmonic():
+    X = star_data()[0]
+    tree = PrincipalTree(12, bend=9e8).fit(X)
+    means = tree.adjacency() @ tree.nodes_ / degrees(tree)[:, None]
+    assert np.abs(tree.nodes_ - means)[degrees(tree) > 1].max() < 1e-6 < tree.nodes_.std()

@@ -81,6 +81,11 @@ def test_coordinates_run_on_across_the_seam(device):
     torch.testing.assert_close(emap.inverse_transform(U - 48), emap.project(X))
 
 
+def test_the_centre_of_a_sphere_is_no_place_on_it():
+    with pytest.raises(ValueError, match="row of zeros"):
+        ElasticMap(20, topology="sphere").fit(sheet()).inverse_transform([[1, 0, 0], [0, 0, 0]])
+
+
 def test_closed_surfaces_are_found():
     a, b = np.random.default_rng(0).uniform(0, 2 * np.pi, (2, 1500))
     tube = 2 + 0.7 * np.cos(b)

@@ -70,3 +70,16 @@ def test_growth_and_pseudotime():
     assert list(accuracy_complexity(tree).lines[0].get_ydata()) == tree.history_["geometric"]
     ax = along_pseudotime(tree, frame, "y", tree.leaves_[0])
     assert (ax.get_ylabel(), len(ax.lines)) == ("y", 3)
+
+
+def test_a_far_out_row_does_not_shrink_a_trimmed_fit_to_a_dot():
+    X = np.r_[star_data()[0], [[1e6, 0, 0]]]
+    assert np.ptp(graph_on_pca(PrincipalTree(8, trimming_radius=1).fit(X), X).get_xlim()) < 5
+    assert np.ptp(ElasticMap(8, topology="line", trimming_radius=1).fit(X).plot(X).get_ylim()) < 5
+
+
+def test_a_trend_in_pseudotime_keeps_its_slope_to_the_ends():
+    X = np.linspace(0, 1, 300)[:, None]
+    tree = PrincipalTree(5).fit(X)
+    trend = along_pseudotime(tree, X, 0, tree.leaves_[0]).lines[0].get_ydata()
+    np.testing.assert_allclose(np.sort(trend), np.linspace(0, 1, len(trend)), atol=0.005)

@@ -15,11 +15,13 @@ from torch import Tensor
 from torchid.base import Estimator
 from torchid.distributed import Group, together
 from torchid.elastic.assignment import data_energy
+from torchid.elastic.checks import check_indices as check_indices
+from torchid.elastic.checks import check_weights
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.fitting import Fit
 from torchid.elastic.locator import Locator
 from torchid.elastic.projection import interpolate
-from torchid.elastic.summary import automatic_radius
+from torchid.elastic.trimming import automatic_radius
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -32,6 +34,8 @@ from torchid.inputs import (
     resolve_device,
 )
 from torchid.memory import chunks, require
+
+_NO_TRIMMING = 1e100  # a radius that reaches every point, and whose square still fits float64
 
 
 class ElasticEstimator(Estimator):
@@ -69,7 +73,7 @@ class ElasticEstimator(Estimator):
         """
         check_number(self.tol, "tol", allow_low=True)
         check_count(self.max_iter, "max_iter")
-        if self.trimming_radius not in (None, "auto"):
+        if self._trims() and self.trimming_radius != "auto":
             check_number(self.trimming_radius, 'trimming_radius, unless None or "auto",')
         cloud = self._cloud(X, sample_weight, process_group, reset=True)
         with torch.no_grad():
@@ -78,6 +82,9 @@ class ElasticEstimator(Estimator):
 
     def _fit(self, cloud: Cloud, output: Output) -> None:
         raise NotImplementedError
+
+    def _trims(self) -> bool:
+        return self.trimming_radius not in (None, math.inf)
 
     def _starts_in_span(self) -> bool:
         """Whether the nodes start, and so stay, in the span of the data."""
@@ -103,8 +110,7 @@ class ElasticEstimator(Estimator):
             self._check_features(X, points, reset=reset)
             weights = check_weights(sample_weight, len(points))
             device = resolve_device(self.device, points)
-        span, robust = reset and self._starts_in_span(), self.trimming_radius is not None
-        return Cloud(points, weights, device, group, span, robust)
+        return Cloud(points, weights, device, group, reset and self._starts_in_span(), self._trims())
 
     def _radius(self, cloud: Cloud, cells: Rows) -> float:
         """The trimming radius in the cloud's frame."""
@@ -112,7 +118,8 @@ class ElasticEstimator(Estimator):
             return math.inf
         if self.trimming_radius == "auto":
             return self._radius_factor * automatic_radius(cells)
-        return float(self.trimming_radius) / cloud.scale
+        radius = float(self.trimming_radius) / cloud.scale
+        return radius if radius < _NO_TRIMMING else math.inf
 
     def _keep(self, fit: Fit, cloud: Cloud, radius: float, output: Output) -> None:
         """Store a fit in the data's units."""
@@ -124,10 +131,8 @@ class ElasticEstimator(Estimator):
             )
         self.nodes_, self.masses_ = output(cloud.decode(fit.nodes)), output(masses[:-1])
         self.energy_path_ = np.array(fit.energies) * unit
-        self.energy_, self.mse_ = (
-            fit.energies[-1] * unit,
-            float(data_energy(fit.sums, fit.nodes, radius)) * unit,
-        )
+        self.energy_ = fit.energies[-1] * unit
+        self.mse_ = float(data_energy(fit.sums, fit.nodes, radius)) * unit
         self.trimming_radius_ = radius * cloud.scale if radius < math.inf else None
         self.trimmed_share_ = float(masses[-1])
         self.converged_, self.n_iter_ = fit.converged, len(fit.energies) - 1
@@ -139,7 +144,7 @@ class ElasticEstimator(Estimator):
 
     def _trimmed(self, squared: Tensor) -> Tensor:
         """Which of these squared distances are beyond the trimming radius."""
-        return squared > (self.trimming_radius_ or math.inf) ** 2
+        return squared.sqrt() > (self.trimming_radius_ or math.inf)
 
     def _projections(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The float64 projections, in chunks."""
@@ -180,50 +185,13 @@ class ElasticEstimator(Estimator):
         """The ``(points,)`` distances to the projections, over the observed features."""
         return Output.like(X)(self._squared_distances(self._points(X)).sqrt())
 
-    def score(self, X: ArrayLike, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the mean squared `distance`, so that higher is better."""
-        return -float(self._squared_distances(self._points(X)).mean())
+        squared = self._squared_distances(self._points(X)).cpu()
+        weights = check_weights(sample_weight, len(squared))
+        return -float(np.average(squared.numpy(), weights=None if weights is None else weights.cpu().numpy()))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
-
-
-def check_weights(sample_weight: ArrayLike | None, n_points: int) -> Tensor | None:
-    """Validated float64 weights. They may all be 0, as in one rank's shard."""
-    if sample_weight is None:
-        return None
-    weights = as_tensor(sample_weight, "sample_weight").detach().double()
-    if weights.shape != (n_points,):
-        raise ValueError(f"sample_weight must have shape ({n_points},); got {tuple(weights.shape)}.")
-    if not bool((weights.isfinite() & (weights >= 0)).all()):
-        raise ValueError("sample_weight must be finite and not negative.")
-    return weights
-
-
-def check_indices(values: ArrayLike, name: str, n_nodes: int, columns: int | None = None) -> np.ndarray:
-    """Validated node indices: a vector, or rows of ``columns`` different nodes."""
-    index = as_tensor(values, name).cpu().numpy()
-    shape = () if columns is None else (columns,)
-    if not index.size:
-        return np.zeros((0, *shape), dtype=np.int64)
-    if index.dtype.kind not in "iu" or not index.ndim or index.shape[1:] != shape:
-        raise ValueError(
-            f"{name} must be integers of shape {('n', *shape)}; got {index.dtype} {index.shape}."
-        )
-    if index.min() < 0 or index.max() >= n_nodes:
-        raise ValueError(f"{name} must lie in 0 to {n_nodes - 1}; got {index.min()} to {index.max()}.")
-    if columns and (np.diff(np.sort(index, 1)) == 0).any():
-        raise ValueError(f"A row of {name} names the same node twice.")
-    return index.astype(np.int64)
-
-
-def check_nodes(nodes: ArrayLike, name: str, n_features: int, n_nodes: int | None = None) -> Tensor:
-    """Validated ``(nodes, features)`` positions that a user gave."""
-    positions = check_points(nodes, name=name).detach().double()
-    if positions.shape[1] != n_features:
-        raise ValueError(f"{name} has {positions.shape[1]} features, but X has {n_features}.")
-    if n_nodes not in (None, len(positions)):
-        raise ValueError(f"{name} must have a row for each of the {n_nodes} nodes; got {len(positions)}.")
-    return positions

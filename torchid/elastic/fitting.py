@@ -12,7 +12,7 @@ from torchid.elastic.assignment import assign, closeness, data_energy, sum_by_ow
 from torchid.elastic.cloud import Rows
 from torchid.elastic.energy import Springs
 from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
-from torchid.memory import chunk_rows
+from torchid.memory import chunk_rows, require
 from torchid.progress import progress_bar
 from torchid.replay import Replay
 
@@ -34,7 +34,7 @@ class Fit:
 
 
 class Problem:
-    """The energy of ``n_nodes`` nodes on a cloud, with a trimming radius and a mask of fixed nodes."""
+    """The energy of ``n_nodes`` nodes on a cloud, with a trimming radius; the first ``n_fixed`` stay put."""
 
     def __init__(
         self,
@@ -42,14 +42,13 @@ class Problem:
         springs: Springs,
         n_nodes: int,
         radius: float = math.inf,
-        fixed: Tensor | None = None,
+        n_fixed: int = 0,
     ) -> None:
         self.cloud, self.radius = cloud, radius
         sparse = springs.matrix(n_nodes)
         self.springs = Springs(*(part.to(cloud.device) for part in springs))
         self.matrix = ElasticMatrix.from_sparse(sparse, cloud.device)
-        fixed = torch.zeros(n_nodes, dtype=torch.bool) if fixed is None else fixed
-        self.anchor = anchors(fixed, sparse.diagonal().max()).to(cloud.device)
+        self.anchor = anchors(n_nodes, n_fixed, sparse.diagonal().max(), cloud.device)
 
     def energy(self, nodes: Tensor, sums: Tensor) -> Tensor:
         features = nodes.split(chunk_rows(24 * self.springs.index.numel(), nodes.device), 1)
@@ -97,7 +96,8 @@ class Problem:
         The energy is measured after each epoch of 50 steps. The rate halves whenever it has stopped falling,
         and the fit has converged when the rate is small and the energy steady.
         """
-        cloud, size, nodes = self.cloud, self.cloud.n_features, nodes.clone()
+        cloud, size = self.cloud, self.cloud.n_features
+        require(8 * batch_size * (len(nodes) + 3 * cloud.width), f"batch_size={batch_size:,}", cloud.device)
         sums = cloud.sums(nodes, self.radius)
         masses, energies = sums[:-1, size + 1], [float(self.energy(nodes, sums))]
         rate, converged = 0.5, False

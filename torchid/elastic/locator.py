@@ -15,6 +15,7 @@ from torchid.elastic.projection import Nearest, nearest_on_face
 from torchid.memory import chunks
 
 _GROUP = 8
+_FARTHEST = 1e15  # in sizes of the mesh; no product overflows
 Found = tuple[Tensor, Tensor, Tensor]
 
 
@@ -27,7 +28,7 @@ class Locator:
     """
 
     def __init__(self, vertices: Tensor, faces: Sequence[np.ndarray]) -> None:
-        self.centre = vertices.double().median(0).values
+        self.centre = vertices[0] + (vertices - vertices[0]).mean(0)  # exact in a constant column
         self.scale = float((vertices - self.centre).norm(dim=1).max()) or 1.0
         self.vertices = (vertices - self.centre) / self.scale
         # For each vertex, the largest R^2 of its faces.
@@ -80,8 +81,12 @@ class Locator:
         sides = [self.lengths[edges].to(dtype) for _, edges in self.fans]
         empty = reach.new_zeros(0, len(self.fans) + 1)
         results = [(empty.long(), empty, empty[:, 0])]
-        for part in chunks(len(points), size + 8 * n_features + 100, device):
-            values = (points[part].detach().to(device, dtype) - centre).div_(self.scale)
+        for part in chunks(len(points), dtype.itemsize * (size // 4 + 2 * n_features + 25), device):
+            values = (
+                (points[part].detach().to(device, dtype) - centre)
+                .div_(self.scale)
+                .clamp_(-_FARTHEST, _FARTHEST)
+            )
             missing = bool(values.sum().isnan())
             rows, lengths = widen(values, missing), None
             if missing:
@@ -89,12 +94,16 @@ class Locator:
                 lengths = (self._all_squares @ observed.mT).to(dtype) if self.fans else None
             if missing not in duals:
                 duals[missing] = dual(vertices, rows.shape[1]).to(dtype)
-            results.append(self._search(product(duals[missing], rows), reach, sides, lengths))
+            # A point's own square shifts all its distances alike, and far away would swamp their differences.
+            square = rows[:, n_features].clone()
+            rows[:, n_features] = 0
+            corners, weights, rest = self._search(product(duals[missing], rows), reach, sides, lengths)
+            results.append((corners, weights, square + rest))
         corners, weights, squared = (torch.cat(parts) for parts in zip(*results, strict=True))
         return corners, weights.double(), squared.double().clamp(min=0) * self.scale**2
 
     def _search(self, scores: Tensor, reach: Tensor, sides: list[Tensor], lengths: Tensor | None) -> Found:
-        """The nearest points, from minus the ``(vertices, points)`` squared distances.
+        """The nearest points, from minus the ``(vertices, points)`` squared distances, each column shifted.
 
         Points with gaps have their own ``(edges, points)`` squared ``lengths``, in place of the ``sides``.
         """

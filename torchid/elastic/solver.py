@@ -76,11 +76,12 @@ class ElasticMatrix:
         return solve
 
 
-def anchors(fixed: Tensor, modulus: float) -> Tensor:
-    """How firmly each node is tied in place, from a ``(nodes,)`` mask and the largest entry of L."""
+def anchors(n_nodes: int, n_fixed: int, modulus: float, device: torch.device) -> Tensor:
+    """How firmly each node is tied in place, the fixed ones first, given the largest entry of L."""
     # The tie has to outweigh the rounding error of L, or else Cholesky fails for very stiff springs.
-    free = max(_FREE, 1e-14 * modulus)
-    return torch.full_like(fixed, free, dtype=torch.float64).masked_fill_(fixed, _FIXED)
+    ties = torch.full((n_nodes,), max(_FREE, 1e-14 * modulus), dtype=torch.float64, device=device)
+    ties[:n_fixed] = _FIXED
+    return ties
 
 
 def best_nodes(

@@ -10,15 +10,12 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import gather_rows, total
-from torchid.elastic.assignment import closeness, dual
+from torchid.elastic.assignment import dual
 from torchid.elastic.cloud import Rows
 from torchid.elastic.span import Span, fill_gaps
-from torchid.memory import chunks
 
 _DENSE_FEATURES = 400
 _PASSES, _SPARE_AXES = 10, 5
-_NEIGHBORHOOD_SHARE = 0.05
-_FENCE = 8.0
 _MIN_SPAN_FEATURES = 200
 
 
@@ -78,7 +75,7 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
         # Block Lanczos: a fixed, small number of passes, from a fixed start.
         width = n_axes + _SPARE_AXES
         images: list[Tensor] = []
-        start = torch.arange(1, size * width + 1).double().square().sin()
+        start = torch.arange(1, size * width + 1, device="cpu").double().square().sin()
         basis = torch.linalg.qr(start.view(size, width)).Q
         for step in range(_PASSES):
             if step:
@@ -90,7 +87,8 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
         skew = moment(slice(size, size + 1))
     variances, axes = variances.flip(0)[:n_axes], vectors.mT.flip(0)[:n_axes]
     # Symmetric data have no heavier tail: a fixed direction then settles the sign.
-    axes = axes * torch.where(axes @ (skew + 1e-9 * torch.arange(1.0, size + 1).sqrt()[:, None]) < 0, -1, 1)
+    skew = skew[:, 0] + 1e-9 * torch.arange(1.0, size + 1, device="cpu").sqrt()
+    axes = torch.where(axes @ skew[:, None] < 0, -axes, axes)
     spare = n_axes - len(axes)
     pad = torch.nn.functional.pad
     spreads = pad(variances.clamp(min=0).sqrt(), (0, spare))
@@ -106,7 +104,8 @@ def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
     the principal ``axes`` place.
     """
     size = cloud.n_features
-    landmark = dual((axes.mT @ (torch.arange(len(axes)).to(axes) + math.e).rsqrt())[None], cloud.width)[0]
+    mixture = axes.new_tensor([[(k + math.e) ** -0.5 for k in range(len(axes))]])
+    landmark = dual(mixture @ axes, cloud.width)[0]
     uniform = _sample(cloud, landmark, n_cells // 2, None)
     sums = cloud.sums(torch.cat([uniform, _sample(cloud, landmark, n_cells - len(uniform), uniform)]))
     sums = sums[sums[:, size + 1] > 0]
@@ -141,37 +140,3 @@ def _sample(cloud: Rows, landmark: Tensor, count: int, away_from: Tensor | None)
         held = held[least(held[:, 0], held[:, 1])]
     held = gather_rows(held, cloud.group)
     return held[least(held[:, 0], held[:, 1]), 2:]
-
-
-def neighborhood_radii(cells: Rows) -> Tensor:
-    """For each cell, the radius of the ball about it that holds a twentieth of the other cells' weight."""
-    assert cells.weights is not None
-    rows, weights = cells.take(slice(None)), cells.weights[:, 0]
-    radii = []
-    for part in chunks(len(rows), 40 * len(rows), rows.device):
-        squared, order = closeness(rows, rows[part, : cells.n_features]).neg_().sort(1)
-        held = weights[order[:, 1:]].cumsum(1)
-        rank = (held < (_NEIGHBORHOOD_SHARE + 1e-9) * held[:, -1:]).sum(1, keepdim=True) + 1
-        radii.append(squared.gather(1, rank.clamp(max=len(rows) - 1))[:, 0].clamp(min=0).sqrt())
-    return torch.cat(radii)
-
-
-def automatic_radius(cells: Rows) -> float:
-    """A trimming radius: the weighted median of the `neighborhood_radii`."""
-    return _quantile(cells, neighborhood_radii(cells), 0.5)
-
-
-def inlier_radius(cells: Rows, nodes: Tensor) -> float:
-    """The least radius that keeps the points which fitted nodes serve as well as they can.
-
-    It is a fence on the distances to the nodes, from low quantiles, which a majority of noise hardly moves.
-    """
-    squared = torch.cat([-closeness(rows, nodes).amax(0) for rows, _ in cells.blocks(len(nodes))])
-    low, quartile = (_quantile(cells, squared.clamp(min=0).sqrt(), level) for level in (0.05, 0.25))
-    return quartile + _FENCE * (quartile - low)
-
-
-def _quantile(cells: Rows, values: Tensor, level: float) -> float:
-    assert cells.weights is not None
-    ordered, order = values.sort()
-    return float(ordered[(cells.weights[order, 0].cumsum(0) < level - 1e-9).sum()])

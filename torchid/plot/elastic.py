@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 
 from torchid.elastic.cloud import Cloud
 from torchid.elastic.summary import principal_axes
-from torchid.inputs import ArrayLike, as_labels, check_points
+from torchid.inputs import ArrayLike, as_labels, as_tensor, check_points
 from torchid.plot.common import class_colors, literal, to_numpy
 
 _MAX_POINTS = 20_000
@@ -18,7 +18,7 @@ _NO_CLASS = (0.45, 0.45, 0.45, 1.0)
 def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: bool = False) -> None:
     """Draw ``(points, 2 or 3)`` positions, coloured by label. Of very many, a fixed sample is drawn."""
     classes: list[Any] = []
-    codes = torch.full((len(points),), -1)
+    codes = torch.full((len(points),), -1, device="cpu")
     if labels is not None:
         classes, codes = as_labels(labels, len(points), torch.device("cpu"))
     colors = np.vstack([class_colors(len(classes)), _NO_CLASS])
@@ -43,12 +43,16 @@ def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: boo
 def principal_view(
     model: Any, X: ArrayLike, labels: ArrayLike | None, ax: Any, n_axes: int, width: float
 ) -> Any:
-    """Draw the points and a fitted object's edges on the data's first principal components."""
+    """Draw the points and a fitted object's edges on the data's first principal components.
+
+    A trimmed fit is shown without the far-out rows, beside which it would be a dot.
+    """
     points = check_points(model.impute(X))
-    cloud = Cloud(points)
+    cloud = Cloud(points, robust=model.trimming_radius_ is not None)
     directions, spreads = principal_axes(cloud, n_axes)
     scores = torch.cat([rows[:, : cloud.n_features] @ directions.mT for rows, _ in cloud.blocks()])
-    nodes = to_numpy(cloud.encode(torch.tensor(to_numpy(model.nodes_))) @ directions.mT) * cloud.scale
+    scores[torch.cat([rows[:, cloud.n_features] for rows, _ in cloud.blocks()]) > cloud.fence**2] = torch.nan
+    nodes = to_numpy(cloud.encode(as_tensor(model.nodes_)) @ directions.mT) * cloud.scale
     scatter(ax, to_numpy(scores) * cloud.scale, labels)
     lines = segments(nodes, to_numpy(model.edges_))
     ax.plot(*lines.T, color="0.1", linewidth=width, marker="o", markersize=2.2 * width, zorder=3)
@@ -59,6 +63,5 @@ def principal_view(
 
 def segments(nodes: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """The edges as one line, broken by NaN."""
-    return np.concatenate([nodes[edges], np.full_like(nodes[edges[:, :1]], np.nan)], 1).reshape(
-        -1, nodes.shape[1]
-    )
+    breaks = np.full_like(nodes[edges[:, :1]], np.nan)
+    return np.concatenate([nodes[edges], breaks], 1).reshape(-1, nodes.shape[1])

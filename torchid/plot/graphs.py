@@ -10,7 +10,7 @@ from torchid.inputs import ArrayLike
 from torchid.plot.common import axes, class_colors, literal, to_numpy
 from torchid.plot.elastic import principal_view, scatter
 
-_CURVE_POINTS = 30
+_CURVE_POINTS, _RIDGE = 30, 0.02
 _LABEL_SIZE = (0.15, 0.04)  # as shares of the axes
 
 
@@ -48,7 +48,7 @@ def accuracy_complexity(graph: Any, ax: Any = None) -> Any:
 
 
 def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0, ax: Any = None) -> Any:
-    """A quantity against pseudotime from ``root``, with a local mean for each branch.
+    """A quantity against pseudotime from ``root``, with a local linear fit for each branch.
 
     ``values`` is one number for each row of ``X``, or a column's number or name.
     """
@@ -69,7 +69,7 @@ def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0,
     for label, color in zip(present, class_colors(len(present)), strict=True):
         t, y = times[branch == label], heights[branch == label]
         grid = np.linspace(t.min(), t.max(), _CURVE_POINTS)
-        means = [np.average(y, weights=softmax(-(((t - at) / bandwidth) ** 2) / 2)) for at in grid]
+        means = [_local_line((t - at) / bandwidth, y) for at in grid]
         ax.plot(
             grid,
             means,
@@ -80,3 +80,13 @@ def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0,
     ax.get_legend().set_title("branch")
     ax.set(xlabel=f"pseudotime from node {root}", ylabel=literal(name))
     return ax
+
+
+def _local_line(offsets: np.ndarray, values: np.ndarray) -> float:
+    """The value at 0 of a line fitted with Gaussian weights. A local mean would flatten a branch's ends."""
+    weights = softmax(-(offsets**2) / 2)
+    centre = weights @ offsets
+    deviations = offsets - centre
+    # The ridge keeps the line level where a few points alone would set its slope.
+    slope = weights @ (deviations * values) / (weights @ deviations**2 + _RIDGE * (1 + centre**2))
+    return weights @ values - slope * centre

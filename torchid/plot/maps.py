@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import to_rgba
 
 from torchid.elastic.maps import ElasticMap, Lattice, colorings
 from torchid.inputs import ArrayLike
@@ -26,7 +25,7 @@ def flat_map(
     """The map laid flat, with the rows of ``X`` coloured by ``labels`` over a colouring.
 
     A sphere is drawn by longitude and latitude, a volume by its middle slice, and a curve as a strip whose
-    height is the distance from it.
+    height is the distance from it, up to twice the trimming radius.
 
     Args:
         color: ``"density"``; ``"classes"``, from the labels; a feature's number or name; a function of
@@ -38,7 +37,7 @@ def flat_map(
     points = nodes[:0] if X is None else _flatten(lattice, to_numpy(emap.transform(X)))
     curve = lattice.coordinates.shape[1] == 1
     if curve and X is not None:
-        points[:, 1] = to_numpy(emap.distance(X))
+        points[:, 1] = to_numpy(emap.distance(X)).clip(max=2 * (emap.trimming_radius_ or np.inf))
     both = np.concatenate([nodes, points])
     low, high = both.min(0), np.maximum(both.max(0), both.min(0) + (np.ptp(both, axis=0) == 0))
     if lattice.topology == "sphere":
@@ -111,9 +110,7 @@ def _paint(
     if coloring.classes is not None and not uncertainty:
         # A class fades to white where its neighbours disagree.
         strength = 0.45 * (1 - coloring.uncertainty[:, None])
-        colors = strength * class_colors(len(coloring.classes))[coloring.values] + (1 - strength) * to_rgba(
-            "white"
-        )
+        colors = 1 - strength * (1 - class_colors(len(coloring.classes))[coloring.values])
         ax.pcolormesh(x, y, colors.clip(0, 1).reshape(*x.shape, 4), zorder=0, rasterized=True)
         return
     values = coloring.uncertainty if uncertainty else coloring.values

@@ -22,9 +22,7 @@ def _renumbered(nodes: Tensor, edges: np.ndarray, kept: np.ndarray) -> tuple[Ten
     edges = edges[kept[edges].all(1) & (edges[:, 0] != edges[:, 1])]
     if not len(edges):
         raise ValueError("That would leave the graph without an edge.")
-    return nodes[torch.tensor(kept, device=nodes.device)], np.unique(
-        np.sort((kept.cumsum() - 1)[edges], 1), axis=0
-    )
+    return nodes[np.flatnonzero(kept)], np.unique(np.sort((kept.cumsum() - 1)[edges], 1), axis=0)
 
 
 def extend_leaves(skeleton: Skeleton, places: Places, weights: Tensor) -> tuple[Tensor, np.ndarray]:
@@ -93,7 +91,7 @@ def close_loops(skeleton: Skeleton, cloud: Cloud, mse: float, min_density: float
             held += inside.sum(1) if weights is None else inside @ weights[:, 0]
         return held
 
-    at_nodes, steps = density(nodes), torch.linspace(0, 1, _GAP_SAMPLES + 2).to(nodes)[1:-1, None]
+    at_nodes, steps = density(nodes), nodes.new_tensor(np.linspace(0, 1, _GAP_SAMPLES + 2)[1:-1, None])
     gaps, degree = torch.cdist(nodes, nodes).cpu().numpy(), degrees(edges, len(nodes))
     while True:
         around, previous = dijkstra(Skeleton(nodes, edges).adjacency(), return_predecessors=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchid.distributed import gather_objects
 from torchid.elastic.assignment import closeness
-from torchid.elastic.base import check_indices, check_nodes
+from torchid.elastic.checks import check_indices, check_modulus, check_nodes
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.graphs.complexity import describe, knee
 from torchid.elastic.graphs.fitted import FittedGraph
@@ -19,6 +19,7 @@ from torchid.elastic.graphs.grammar import (
     AddNode,
     BisectEdge,
     ContractEdge,
+    Detour,
     Operation,
     RemoveLeaf,
     ReverseEnd,
@@ -27,8 +28,9 @@ from torchid.elastic.graphs.grammar import (
 )
 from torchid.elastic.graphs.search import Search, Stage
 from torchid.elastic.graphs.structure import adjacency, degrees
-from torchid.elastic.summary import Sketch, neighborhood_radii
-from torchid.inputs import ArrayLike, Device, Output, check_count, check_number
+from torchid.elastic.summary import Sketch
+from torchid.elastic.trimming import neighborhood_radii
+from torchid.inputs import ArrayLike, Device, Output, check_count
 from torchid.memory import require
 from torchid.progress import progress_bar
 
@@ -163,12 +165,10 @@ class PrincipalTree(FittedGraph):
     def _fit(self, cloud: Cloud, output: Output) -> None:
         automatic = isinstance(self.n_nodes, str) and self.n_nodes == "auto"
         n_nodes = _AUTO_NODES if automatic else check_count(self.n_nodes, 'n_nodes, unless "auto",', 2)
-        stretch, bend, penalty = (
-            check_number(getattr(self, name), name, allow_low=True)
-            for name in ("stretch", "bend", "branching_penalty")
-        )
+        stretch, bend = check_modulus(self.stretch, "stretch"), check_modulus(self.bend, "bend")
+        penalty = check_modulus(self.branching_penalty, "branching_penalty")
         # Cells in many dimensions are coarser, so more are needed to guide the search equally well.
-        least = _MIN_CELLS if self.trimming_radius is None else _MIN_TRIMMED_CELLS
+        least = _MIN_TRIMMED_CELLS if self._trims() else _MIN_CELLS
         n_cells = max(least, n_nodes * min(32, 6 + 2 * cloud.n_features))
         n_bytes = n_nodes * (800 * n_nodes + 100 * min(n_cells, cloud.n_points) + 1000 * cloud.width)
         require(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
@@ -203,14 +203,8 @@ class PrincipalCurve(PrincipalTree):
     """An elastic curve: a `PrincipalTree` that never forks, with the same arguments."""
 
     def _grammar(self) -> Sequence[Operation]:
-        return [
-            BisectEdge(),
-            AddNode(max_degree=2),
-            RemoveLeaf(),
-            ContractEdge(),
-            ReverseEnd(),
-            ReverseStretch(),
-        ]
+        growing: list[Operation] = [BisectEdge(), Detour(), AddNode(max_degree=2)]
+        return [*growing, RemoveLeaf(), ContractEdge(), ReverseEnd(), ReverseStretch()]
 
     def _join(self, nodes: Tensor) -> np.ndarray:
         return np.arange(len(nodes) - 1)[:, None] + [0, 1]
@@ -223,7 +217,7 @@ class PrincipalCircle(PrincipalTree):
     """A closed elastic curve, with the arguments of `PrincipalTree`."""
 
     def _grammar(self) -> Sequence[Operation]:
-        return [BisectEdge(), ContractEdge(), ReverseStretch()]
+        return [BisectEdge(), Detour(), ContractEdge(), ReverseStretch()]
 
     def _join(self, nodes: Tensor) -> np.ndarray:
         return (np.arange(len(nodes))[:, None] + [0, 1]) % len(nodes)
@@ -233,7 +227,7 @@ class PrincipalCircle(PrincipalTree):
 
     def _first_nodes(self, cells: Rows, axes: Tensor, radius: float) -> Tensor:
         size = _RING_NODES if isinstance(self.n_nodes, str) else max(3, min(self.n_nodes, _RING_NODES))
-        angles = torch.arange(size).to(axes) * (2 * math.pi / size)
+        angles = axes.new_tensor(np.arange(size) * (2 * math.pi / size))
         return math.sqrt(2) * torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2]
 
     def _open(

@@ -12,7 +12,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clon
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchid.elastic.base import ElasticEstimator, check_indices, check_weights
+from torchid.elastic.base import ElasticEstimator
+from torchid.elastic.checks import check_indices, check_weights
 from torchid.elastic.cloud import Cloud
 from torchid.elastic.energy import make_springs, primitive_stars
 from torchid.elastic.fitting import Problem
@@ -22,8 +23,6 @@ from torchid.elastic.metro import metro_layout
 from torchid.inputs import ArrayLike, Output, as_tensor, check_count, check_number, float_type
 from torchid.progress import progress_bar
 from torchid.sampling import Seed, make_generator
-
-_SAME_LENGTH = 1.5
 
 
 @dataclass
@@ -57,15 +56,15 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         """Take on a graph in the cloud's frame, after EM on all the rows if ``move``."""
         size = len(nodes)
         springs = make_springs(edges, primitive_stars(edges, size), self.stretch, self.bend)
-        problem = Problem(cloud, springs, size, radius, torch.arange(size) < self.n_fixed_)
+        problem = Problem(cloud, springs, size, radius, self.n_fixed_)
         fit = problem.relax(nodes.to(cloud.device), self.tol, self.max_iter if move else 0, self.progress)
         fit.converged |= not move
         self._keep(fit, cloud, radius, output)
         paths, labels = branches(edges, size)
         degree = degrees(edges, size)
-        self.branches_ = [output(torch.tensor(path)) for path in paths]
+        self.branches_ = [output(torch.from_numpy(path)) for path in paths]
         self.edges_, self.edge_branches_, self.leaves_, self.forks_ = (
-            output(torch.tensor(values))
+            output(torch.from_numpy(values))
             for values in (edges, labels, *(degree == 1).nonzero(), *(degree > 2).nonzero())
         )
 
@@ -118,12 +117,13 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
 
     def graph_distances(self, X: ArrayLike | None = None, Y: ArrayLike | None = None) -> Any:
         """Distances along the graph: from the rows of ``X`` to those of ``Y`` (or ``X``), or of the nodes."""
+        if X is None and Y is not None:
+            raise ValueError("Y was given without X; pass both, X alone, or neither.")
         if X is None:
             return Output.like(self.nodes_)(self._skeleton().between_nodes())
         skeleton, sources = self._places(X)
-        return Output.like(X)(
-            skeleton.between(sources, sources if Y is None else skeleton.locate(self._points(Y)))
-        )
+        targets = sources if Y is None else skeleton.locate(self._points(Y))
+        return Output.like(X)(skeleton.between(sources, targets))
 
     def adjacency(self, lengths: bool = False) -> scipy.sparse.csr_array:
         """The symmetric ``(nodes, nodes)`` sparse matrix of the edges: ones, or their lengths."""
@@ -217,30 +217,21 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
     ) -> Ensemble:
         """Fit ``n_graphs`` bootstrap samples with these settings, and give each branch its support.
 
-        A graph has a branch if, between the projections of the branch's nodes, it runs for 2/3 to 3/2
-        of the branch's length. A chance twig projects to one spot, and a chance link to a long way round.
+        It is the Bayesian bootstrap: rows get exponential weights, so no sample loses a rare row or column.
         """
-        points, output = self._points(X), Output.like(X)
+        points = self._points(X)
         skeleton, weights = self._skeleton(points), check_weights(sample_weight, len(points))
-        labels, generator = _host(self.edge_branches_), make_generator(random_state, torch.device("cpu"))
-        lengths, graphs, found = np.bincount(labels, skeleton.lengths.cpu().numpy()), [], []
+        generator, graphs, found = make_generator(random_state, torch.device("cpu")), [], []
         with progress_bar(check_count(n_graphs, "n_graphs"), "Bootstrap", self.progress) as bar:
             for _ in range(n_graphs):
-                counts = torch.randint(len(points), (len(points),), generator=generator).bincount(
-                    minlength=len(points)
-                )
+                draws = torch.empty(len(points), dtype=torch.float64, device="cpu")
+                draws.exponential_(generator=generator)
                 graph = clone(self).set_params(progress=False)
-                other = graph.fit(
-                    X, sample_weight=counts if weights is None else counts * weights.cpu()
-                )._skeleton(points)
-                places = other.locate(skeleton.nodes)
-                places.position.clamp_(0, 1)
-                along = other.between(places, places)[skeleton.ends.unbind(1)].cpu().numpy()
-                run = np.bincount(labels, along)
-                found.append((run * _SAME_LENGTH >= lengths) & (run <= _SAME_LENGTH * lengths))
+                graph.fit(X, sample_weight=draws if weights is None else draws * weights.cpu())
+                found.append(skeleton.shared_branches(graph._skeleton(points)))
                 graphs.append((graph.nodes_, graph.edges_))
                 bar.update()
-        return Ensemble(graphs, output(torch.tensor(np.mean(found, 0))))
+        return Ensemble(graphs, Output.like(X)(torch.from_numpy(np.mean(found, 0))))
 
 
 def _host(values: ArrayLike) -> np.ndarray:

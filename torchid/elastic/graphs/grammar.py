@@ -49,6 +49,23 @@ class Graph:
         """``(leaves, 2)``: each leaf and its neighbour."""
         return self.arcs[self.degrees[self.arcs[:, 0]] == 1]
 
+    @cached_property
+    def scouts(self) -> np.ndarray:
+        """For each node, a place for a new one: most of the way to its outpost."""
+        return 0.3 * self.nodes + 0.7 * self.outposts
+
+    @cached_property
+    def walk(self) -> np.ndarray:
+        """The nodes of a curve or a circle in order."""
+        if self.degrees.max() > 2:
+            raise ValueError("Only a curve or a circle has stretches to reverse; this graph has a fork.")
+        tails, heads = self.arcs.T
+        around, start = np.bincount(tails, heads).astype(int).tolist(), int(self.degrees.argmin())
+        walk = [start, int(self.adjacency[start].argmax())]
+        while len(walk) < len(around):
+            walk.append(around[walk[-1]] - walk[-2])  # the sum of its two neighbours, less the last
+        return np.array(walk)
+
 
 @dataclass
 class Rewrites:
@@ -88,6 +105,15 @@ class BisectEdge:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """Lead an edge through a new node towards the outpost of one of its ends."""
+
+    def __call__(self, graph: Graph) -> Rewrites:
+        position = graph.scouts[graph.arcs[:, 0]]
+        return Rewrites(graph.arcs, cut=[(0, 1)], link=[(0, NEW), (1, NEW)], position=position)
+
+
+@dataclass(frozen=True)
 class AddNode:
     """Join a new leaf to a node that has fewer than ``max_degree`` edges.
 
@@ -101,7 +127,7 @@ class AddNode:
         onward = graph.centroids.copy()
         onward[leaf] = 2 * graph.nodes[leaf] - graph.nodes[stem]
         sites = (graph.degrees < (self.max_degree or np.inf)).nonzero()[0]
-        position = np.concatenate([onward[sites], 0.3 * graph.nodes[sites] + 0.7 * graph.outposts[sites]])
+        position = np.concatenate([onward[sites], graph.scouts[sites]])
         return Rewrites(np.concatenate([sites, sites])[:, None], link=[(0, NEW)], position=position)
 
 
@@ -149,7 +175,7 @@ class ReverseStretch:
     """Untangle a curve or a circle: cut two edges and rejoin the stretch between them the other way round."""
 
     def __call__(self, graph: Graph) -> Rewrites:
-        walk = _walk(graph)
+        walk = graph.walk
         tails, heads = (walk[:-1], walk[1:]) if len(graph.stems) else (walk, np.roll(walk, -1))
         squares = cdist(graph.nodes, graph.nodes, "sqeuclidean")
         i, j = np.triu_indices(len(tails), 2)
@@ -164,19 +190,6 @@ class ReverseEnd:
     """Untangle a curve: cut an edge and rejoin one part by its other end."""
 
     def __call__(self, graph: Graph) -> Rewrites:
-        walk = _walk(graph)
+        walk = graph.walk
         sites = [np.column_stack([w[2:], w[1:-1], np.full(len(w) - 2, w[0])]) for w in (walk, walk[::-1])]
         return Rewrites(np.concatenate(sites), cut=[(0, 1)], link=[(0, 2)])
-
-
-def _walk(graph: Graph) -> np.ndarray:
-    """The nodes of a curve or a circle in order."""
-    if graph.degrees.max() > 2:
-        raise ValueError("Only a curve or a circle has stretches to reverse; this graph has a fork.")
-    around: list[list[int]] = [[] for _ in graph.nodes]
-    for tail, head in graph.arcs.tolist():
-        around[tail].append(head)
-    walk = [int(graph.degrees.argmin())]
-    while len(walk) < len(around):
-        walk.append(next(node for node in around[walk[-1]] if node not in walk[-2:]))
-    return np.array(walk)

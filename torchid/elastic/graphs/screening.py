@@ -52,6 +52,10 @@ class Candidates:
 
     def __init__(self, graph: Graph, proposals: Sequence[Rewrites], n_fixed: int) -> None:
         size = len(graph.nodes)
+        if not all(isinstance(proposal, Rewrites) for proposal in proposals):
+            raise ValueError("Each operation of a grammar must return Rewrites.")
+        if any(p.sites.size and not 0 <= p.sites.min() <= p.sites.max() < size for p in proposals):
+            raise ValueError(f"The sites of Rewrites must be nodes of the graph: 0 to {size - 1}.")
         proposals = sorted(proposals, key=lambda proposal: proposal.position is None)
         slots = max(2, *(p.sites.shape[1] + (p.position is not None) for p in proposals))
         counts = [len(p.sites) for p in proposals]

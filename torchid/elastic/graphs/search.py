@@ -24,7 +24,7 @@ _ADDITIONS, _REWIRINGS, _SWAPS = 4, 2, 3
 # The strides of the EM steps in each heat, and how many rivals survive it.
 _HEATS = (((1.0, 1.7), 3), ((1.7, 1.7, 1.0), 1))
 _NODES_PER_ADDITION = 5
-_POLISH_ROUNDS, _POLISH_GAIN = 8, 3e-3
+_POLISH_ROUNDS, _POLISH_GAIN = 8, 3e-4
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Search:
         self.stretch, self.bend, self.penalty = stretch, bend, penalty
 
     def _anchors(self, size: int) -> Tensor:
-        return anchors(torch.arange(size) < self.n_fixed, self.stretch + self.bend)
+        return anchors(size, self.n_fixed, self.stretch + self.bend, self.rows.device)
 
     def matrices(self, adjacency: np.ndarray) -> tuple[Tensor, Tensor]:
         """The matrix L of ``(graphs, nodes, nodes)`` primitive elastic graphs, plain and penalised."""
@@ -89,13 +89,13 @@ class Search:
         """Fit graphs of one size, given as nodes, adjacency and number of rewrites, and return the best."""
         nodes = torch.from_numpy(np.array([rival[0] for rival in rivals]))
         matrix, ranking = self.matrices(np.array([rival[1] for rival in rivals]))
-        size, alive = nodes.shape[1], torch.arange(len(rivals))
+        size, alive = nodes.shape[1], torch.arange(len(rivals), device="cpu")
         anchor = self._anchors(size)
         near, owner = assign(closeness(self.rows, nodes), self.radius)
         for strides, survivors in _HEATS:
             count, system = len(alive), ElasticMatrix([matrix])
             weighted = self.weighted.expand(count, -1, -1).flatten(0, 1)
-            offsets = torch.arange(0, count * (size + 1), size + 1)[:, None]
+            offsets = torch.arange(0, count * (size + 1), size + 1, device="cpu")[:, None]
             for stride in strides:
                 sums = sum_by_owner(weighted, (owner + offsets).view(-1), count * (size + 1))
                 nodes = nodes.lerp(
@@ -130,7 +130,7 @@ class Search:
         candidates = Candidates(graph, [operation(graph) for operation in self.grammar], self.n_fixed)
         gains = closeness(self.rows, torch.from_numpy(candidates.positions)).sub_(stage.near).numpy()
         solve = ElasticMatrix([stage.matrix]).factorize(sums[:, -1] + self._anchors(size))
-        inverse = solve(torch.eye(size, dtype=torch.float64)).numpy()
+        inverse = solve(torch.from_numpy(np.eye(size))).numpy()
         captured = candidates.capture(gains, owner, moments)
         return candidates, candidates.changes(inverse, *captured, self.stretch, self.bend, self.penalty)
 
@@ -187,6 +187,9 @@ def _plans(candidates: Candidates, changes: np.ndarray, n_added: int) -> list[li
     n_swaps = _SWAPS + _ADDITIONS * (not n_added)
     pairs = [(a, r) for a in adding[:4] for r in removing[:4] if used([a]).isdisjoint(sites[r])]
     pairs.sort(key=lambda pair: change[pair[0]] + change[pair[1]])
-    swaps = {frozenset(plan): plan for pair in pairs if (plan := completed(list(pair), n_added))}
-    plans += list(swaps.values())[:n_swaps]
+    swaps: dict[frozenset[int], list[int]] = {}
+    for pair in pairs:
+        if len(swaps) < n_swaps and (plan := completed(list(pair), n_added)):
+            swaps[frozenset(plan)] = plan
+    plans += swaps.values()
     return list({frozenset(plan): plan for plan in plans if plan}.values())

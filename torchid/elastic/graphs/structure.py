@@ -12,6 +12,8 @@ from torchid.elastic.energy import grouped
 from torchid.elastic.locator import Locator
 from torchid.memory import chunks, require
 
+_SAME_LENGTH, _SAME_PLACE = 1.5, 0.25
+
 
 def degrees(edges: np.ndarray, n_nodes: int) -> np.ndarray:
     return np.bincount(edges.ravel(), minlength=n_nodes)
@@ -131,3 +133,18 @@ class Skeleton:
             direct = (some.position[:, None] - targets.position).abs() * self.lengths[targets.edge]
             result[part] = torch.where(some.edge[:, None] == targets.edge, direct, around)
         return result
+
+    def shared_branches(self, other: "Skeleton") -> np.ndarray:
+        """Which of this graph's branches ``other`` has too.
+
+        Between the projections of a branch's nodes it must run for 2/3 to 3/2 of the branch's length, and on
+        average within a quarter of that length of them. A chance twig projects to one spot or from far away,
+        and a chance link to a long way round.
+        """
+        places, label = other.locate(self.nodes), branches(self.edges, len(self.nodes))[1]
+        places.position.clamp_(0, 1)
+        along = other.between(places, places)[self.ends.unbind(1)]
+        beside = places.squared.sqrt()[self.ends].mean(1) * self.lengths
+        length, run, area = (np.bincount(label, v.cpu().numpy()) for v in (self.lengths, along, beside))
+        alike = (run * _SAME_LENGTH >= length) & (run <= _SAME_LENGTH * length)
+        return alike & (area <= _SAME_PLACE * length**2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.elastic.maps.elastic_map import ElasticMap
@@ -27,6 +28,7 @@ class Coloring:
 
 
 def _places(emap: ElasticMap, at: ArrayLike | None) -> tuple[Tensor, Output]:
+    check_is_fitted(emap, "nodes_")
     at = emap.coordinates_ if at is None else at
     return as_points(at, name="at").double(), Output.like(at)
 
@@ -54,6 +56,7 @@ def by_function(
 
 def by_feature(emap: ElasticMap, feature: int | str, at: ArrayLike | None = None) -> Coloring:
     """One feature, by its column number, or by its name if the map was fitted to a data frame."""
+    check_is_fitted(emap, "nodes_")
     names = list(getattr(emap, "feature_names_in_", []))
     if feature not in (names if isinstance(feature, str) else range(emap.n_features_in_)):
         raise ValueError(
@@ -76,7 +79,7 @@ def by_density(
     if bandwidth is None:
         bandwidth = math.sqrt(lattice.coordinates.var(0).mean()) * len(points) ** (-1 / (dimension + 4)) / 2
     # Binning at an eighth of the bandwidth bounds the work and moves the density by about a thousandth.
-    bin_width = check_number(bandwidth, "bandwidth") / 8
+    bin_width = check_number(bandwidth, "bandwidth", low=1e-9) / 8
     bins, counts = (points / bin_width).round().unique(dim=0, return_counts=True)
     sums = []
     for part in chunks(len(places), 32 * bins.numel(), places.device):

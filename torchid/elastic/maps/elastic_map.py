@@ -13,14 +13,16 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.distributed import rank
-from torchid.elastic.base import ElasticEstimator, check_nodes
+from torchid.elastic.base import ElasticEstimator
+from torchid.elastic.checks import check_modulus, check_nodes
 from torchid.elastic.cloud import Cloud
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Fit, Problem
 from torchid.elastic.locator import Locator
 from torchid.elastic.maps.lattices import Lattice, make_lattice
 from torchid.elastic.projection import interpolate
-from torchid.elastic.summary import Sketch, inlier_radius
+from torchid.elastic.summary import Sketch
+from torchid.elastic.trimming import inlier_radius
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -37,6 +39,7 @@ from torchid.sampling import Seed, make_generator
 Moduli = tuple[float, float]
 
 _COARSE_NODES = 256
+_MAX_STIFFNESS = 1e12
 _SOFTENING = (30.0, 5.0, 1.0)
 _NARROWING = (4.0, 2.0, 1.4, 1.0)
 _CELLS_PER_NODE, _MIN_CELLS = 6, 1024
@@ -107,13 +110,12 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
 
     def _stages(self, lattice: Lattice) -> list[Moduli]:
         if self.schedule is None:
-            stretch, bend = lattice.moduli(check_number(self.stiffness, "stiffness"))
+            stretch, bend = lattice.moduli(check_number(self.stiffness, "stiffness", high=_MAX_STIFFNESS))
             return [(stretch * factor, bend / 4 * factor) for factor in _SOFTENING]
         if np.ndim(self.schedule) != 2 or np.shape(self.schedule)[1] != 2:
             raise ValueError(f"schedule must be a list of (lambda, mu) pairs; got {self.schedule!r}.")
         return [
-            (check_number(stretch, "lambda", allow_low=True), check_number(bend, "mu", allow_low=True))
-            for stretch, bend in self.schedule
+            (check_modulus(stretch, "lambda"), check_modulus(bend, "mu")) for stretch, bend in self.schedule
         ]
 
     def _fit(self, cloud: Cloud, output: Output) -> None:
@@ -158,8 +160,8 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         fit = minimize(lattice, stages[-1], radius, sketch.leave(nodes), last=True)
         self._keep(fit, cloud, radius, output)
         self.lattice_, self.schedule_ = lattice, stages
-        self.edges_ = output(torch.tensor(lattice.edges))
-        self.coordinates_ = output(torch.tensor(lattice.coordinates))
+        self.edges_ = output(torch.from_numpy(lattice.edges.copy()))
+        self.coordinates_ = output(torch.from_numpy(lattice.coordinates.copy()))
 
     @property
     def _n_features_out(self) -> int:
@@ -188,6 +190,8 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             raise ValueError(
                 f"This map has {self._n_features_out} coordinate(s); X has {places.shape[1]} columns."
             )
+        if lattice.topology == "sphere" and not places.any(1).all():
+            raise ValueError("Coordinates on a sphere are directions; X has a row of zeros.")
         nodes = self._nodes(places)
         require(24 * len(places) * nodes.shape[1], "The points of the map", nodes.device)
         return Output.like(X)(lattice.at(nodes, places.to(nodes)).to(float_type(places.dtype)))
@@ -196,6 +200,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         """The flat map with the points on it; see `torchid.plot.maps.flat_map`."""
         from torchid.plot.maps import flat_map
 
+        check_is_fitted(self, "nodes_")
         return flat_map(self, X, labels, **options)
 
     def __sklearn_tags__(self) -> Tags:

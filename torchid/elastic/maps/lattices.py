@@ -9,7 +9,7 @@ import torch
 from scipy.spatial import ConvexHull
 from torch import Tensor
 
-from torchid.elastic.base import check_indices
+from torchid.elastic.checks import check_indices
 from torchid.elastic.energy import Springs, make_springs, primitive_stars
 from torchid.elastic.locator import Locator
 from torchid.elastic.projection import all_faces, interpolate
@@ -134,7 +134,7 @@ class Lattice:
             coordinates = torch.cat(
                 [part / (part @ normals.mT).amax(1, True).clamp(min=1e-300) for part in parts]
             )
-        corners, weights, _ = Locator(torch.tensor(self.chart).to(coordinates), self.faces)(coordinates)
+        corners, weights, _ = Locator(coordinates.new_tensor(self.chart), self.faces)(coordinates)
         return interpolate(self.vertices(nodes), corners, weights)
 
     def halved(self) -> "Lattice":

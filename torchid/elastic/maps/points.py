@@ -9,12 +9,14 @@ from sklearn.base import ClusterMixin
 from torch import Tensor
 
 from torchid.elastic.assignment import closeness
-from torchid.elastic.base import ElasticEstimator, check_nodes
+from torchid.elastic.base import ElasticEstimator
+from torchid.elastic.checks import check_nodes
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
-from torchid.elastic.summary import Sketch, inlier_radius
+from torchid.elastic.summary import Sketch
+from torchid.elastic.trimming import inlier_radius
 from torchid.inputs import ArrayLike, Device, Output, check_count
 
 _CELLS_PER_NODE, _MIN_CELLS = 6, 1024
@@ -79,7 +81,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         nodes = sketch.leave(start(radius))
         fit = Problem(cloud, springs, size, radius).relax(nodes, self.tol, self.max_iter, self.progress)
         self._keep(fit, cloud, radius, output)
-        self.edges_, self.labels_ = output(torch.tensor(edges)), output(self._labels(cloud.points))
+        self.edges_, self.labels_ = output(torch.from_numpy(edges)), output(self._labels(cloud.points))
 
     def _labels(self, points: Tensor) -> Tensor:
         corners, _, squared = Locator(self._nodes(points), [])(points)
@@ -95,7 +97,10 @@ def _spread_out(cells: Rows, n_nodes: int, radius: float) -> Tensor:
     assert cells.weights is not None
     rows, weights, nodes = cells.take(slice(None)), cells.weights[:, 0], []
     cap = radius**2 if radius < math.inf else 4 * float(rows[:, cells.n_features].max())
-    errors, levels = torch.full_like(weights, cap), (torch.arange(_TRIALS).to(rows) + 1 / math.e) / _TRIALS
+    errors, levels = (
+        torch.full_like(weights, cap),
+        rows.new_tensor((np.arange(_TRIALS) + 1 / math.e) / _TRIALS),
+    )
     for _ in range(n_nodes):
         held = (errors * weights).cpu().cumsum(0).to(rows.device)
         trials = rows[torch.searchsorted(held, levels * held[-1]), : cells.n_features]
