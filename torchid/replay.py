@@ -42,7 +42,9 @@ class Replay:
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            graph.capture_begin(capture_error_mode="thread_local")
+            # This may allocate generator state that graphs captured outside inference mode go on to use.
+            with torch.inference_mode(False):
+                graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._step()
             finally:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchid.neighbors import backends, tiles
+from torchid.neighbors import backends, scanning, tiles
 
 
 @pytest.fixture(params=["auto", "faiss", "kdtree", "torch", "low precision"])
@@ -20,5 +20,7 @@ def backend(request, device, monkeypatch):
 
 @pytest.fixture
 def small_cells(monkeypatch):
-    """Prune at sizes that brute force can check in full."""
+    """Prune, and split the columns, at sizes that brute force can check in full."""
+    monkeypatch.setattr(scanning, "_CPU_BLOCK", 0)
+    monkeypatch.setattr(scanning, "_CUDA_BLOCK", 0)
     monkeypatch.setattr(tiles, "cell_count", lambda n_points, n_queries, device: 12 * (n_points >= 300))

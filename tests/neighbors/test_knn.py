@@ -173,6 +173,16 @@ def test_masked_batch_equals_a_loop(backend, metric, device):
 
 
 @pytest.mark.usefixtures("small_cells")
+@pytest.mark.parametrize("n_present", [5, 2500])
+def test_blocks_of_columns(backend, n_present, device):
+    X, queries = gaussian(3100, 40), gaussian(50, 40, seed=1)
+    found = torchid.knn(
+        X, 3, backend=backend, queries=queries, mask=np.arange(3100) < n_present, device=device
+    )
+    assert_exact(found, X[:n_present], queries=queries)
+
+
+@pytest.mark.usefixtures("small_cells")
 def test_mask_with_pruning(backend, device):
     X, mask = curved(2000, 3, 12), np.random.default_rng(0).random(2000) < 0.6
     found = torchid.knn(X, 3, backend=backend, mask=mask, device=device)

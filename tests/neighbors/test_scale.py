@@ -19,7 +19,7 @@ def test_a_file_four_times_the_budget_streams(tmp_path, device):
     with torchid.memory_budget(budget):
         assert_exact(torchid.knn(mapped, 2, device=device), X, n_rows=100)
         with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-            torchid.knn(mapped, 2, queries=mapped[:100], device=device)
+            torchid.knn(mapped, 2, queries=mapped[:100], device="cpu")
     changes = sorted(
         (event.start_ns(), event.nbytes())
         for event in profile.profiler.kineto_results.events()

@@ -83,7 +83,7 @@ def _tree_is_faster(points: Tensor, n_queries: int, k: int, space: Space) -> boo
     _, n_points, n_features = points.shape
     if space.order == 1 or space.period is not None:
         return n_features <= 10
-    return n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5)
+    return n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5 if n_points < 500_000 else 8)
 
 
 def _screens(

@@ -13,6 +13,7 @@ from torchid.neighbors.space import Space, flagged_rows, take_rows
 _WORTH_TWO_STAGES = {"cpu": 2**19, "cuda": 2**26}
 # The most that a refined length can be off by, with room to spare.
 _REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-11}
+_SLIGHT = 1e-9
 
 
 class Candidates(NamedTuple):
@@ -28,7 +29,7 @@ class Settled(NamedTuple):
     """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` the blur: negative if certified.
 
     Otherwise the blur is the share by which the floor falls short of the farthest candidate: large if the
-    screen was too coarse, and 0 if the candidates ran out within a tie.
+    screen was too coarse, slight if more candidates would do, and 0 if the candidates ran out within a tie.
     """
 
     lengths: Tensor
@@ -80,7 +81,9 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     farthest = lengths.masked_fill(missing, 0).amax(-1)
     lengths, indices = keep_nearest(lengths.masked_fill_(missing, math.inf), indices, k)
     last = lengths[..., -1]
-    tied = (farthest == last) & ((proposed.shape[-1] > k) | (last == 0))
-    blur = (1 - floor / farthest).clamp(1e-9, 1).nan_to_num(1.0).masked_fill(tied, 0)
     certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
+    shortfall = (1 - floor / farthest).nan_to_num(1.0).clamp(_SLIGHT, 1)
+    # Several times the candidates reach about this much farther, which may be enough.
+    blur = shortfall.masked_fill(shortfall < 3 * (1 - last / farthest), _SLIGHT)
+    blur.masked_fill_((farthest == last) & ((proposed.shape[-1] > k) | (last == 0)), 0)
     return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))

@@ -15,6 +15,7 @@ Scan = Callable[[Tensor, Tensor, int, Products], tuple[Tensor, Tensor]]
 """Facing rows and table rows to each row's ``count`` best scores and their columns."""
 
 _STRIP = 768
+_CPU_BLOCK, _CUDA_BLOCK = 2**16, 2**21
 
 
 def torch_scan(queries: Tensor, points: Tensor, count: int, product: Products) -> tuple[Tensor, Tensor]:
@@ -28,8 +29,8 @@ def faiss_scan(queries: Tensor, points: Tensor, count: int, product: Products) -
 
     found = faiss.knn((-queries[0]).numpy(), points[0].numpy(), count, faiss.METRIC_INNER_PRODUCT)
     scores, columns = (torch.from_numpy(part)[None] for part in found)
-    # FAISS marks a missing hit by -1; the last row of a table is infinitely far.
-    return -scores, columns % points.shape[1]
+    # FAISS marks a missing hit by -1, and gives it the worst finite score.
+    return -scores.where(columns >= 0, -math.inf), columns.clamp_min(0)
 
 
 class Tile(NamedTuple):
@@ -54,12 +55,23 @@ class Scanner:
             columns = torch.nn.functional.pad(columns, (0, padding), value=table.shape[1] - 1)
             table = table[0].index_select(0, columns)[None]
         asking = asking[:, rows] if isinstance(rows, slice) else asking[0].index_select(0, rows)[None]
+        # Blocks of columns keep a tile many rows tall, however many points there are.
+        blocks = table.split(max(_CPU_BLOCK if table.is_cpu else _CUDA_BLOCK, 16 * _padded(count)), 1)
         parts = [
-            self._scan(self.queries.facing(part), table, count, self._product)
-            for part in asking.split(_tile_rows(table, 256), 1)
+            self._across(self.queries.facing(part), blocks, count)
+            for part in asking.split(_tile_rows(blocks[0], 256), 1)
         ]
         scores, found = parts[0] if len(parts) == 1 else (torch.cat(x, 1) for x in zip(*parts, strict=True))
+        if self._scan is faiss_scan:
+            found = found.masked_fill(scores.isinf(), table.shape[1] - 1)
         return Tile(rows, scores, found if columns is None else columns[found])
+
+    def _across(self, facing: Tensor, blocks: tuple[Tensor, ...], count: int) -> tuple[Tensor, Tensor]:
+        best, named = self._scan(facing, blocks[0], count, self._product)
+        for number, block in enumerate(blocks[1:], 1):
+            scores, columns = self._scan(facing, block, min(count, block.shape[1]), self._product)
+            best, named = _merge(best, named, scores, columns + number * blocks[0].shape[1])
+        return best, named
 
     def can_halve(self, count: int) -> bool:
         """Whether `both_ways` applies, and is quicker than `best`."""
@@ -75,8 +87,9 @@ class Scanner:
 
         def offer(rows: slice, scores: Tensor, first_column: int) -> None:
             scores, columns = smallest(scores, count)
-            best[:, rows], places = smallest(torch.cat([best[:, rows], scores], -1), count)
-            named[:, rows] = torch.cat([named[:, rows], columns + first_column], -1).gather(-1, places)
+            best[:, rows], named[:, rows] = _merge(
+                best[:, rows], named[:, rows], scores, columns + first_column
+            )
 
         for start in range(0, n_points, strip):
             rows, first = slice(start, start + strip), min(start, table.shape[1] - strip)
@@ -88,6 +101,11 @@ class Scanner:
         for start in range(0, n_points, n_rows):
             rows = slice(start, min(start + n_rows, n_points))
             yield Tile(rows, best[:, rows], named[:, rows])
+
+
+def _merge(best: Tensor, named: Tensor, scores: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    best, places = smallest(torch.cat([best, scores], -1), best.shape[-1])
+    return best, torch.cat([named, columns], -1).gather(-1, places)
 
 
 def symmetry_pays(table: Tensor, count: int) -> bool:
