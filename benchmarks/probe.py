@@ -52,8 +52,15 @@ def overhead(data):
 
 
 def largest_change(profile, data):
-    other = torchid.probe(model, data).dimensions
-    return max(abs(other[layer] / dimension - 1) for layer, dimension in profile.dimensions.items())
+    """Over the dimensions, which are mostly whole numbers, and every point of the curves over scales."""
+    other = torchid.probe(model, data)
+    return max(
+        max(
+            abs(other[layer].dimension / profile[layer].dimension - 1),
+            float((other[layer].scales.dimensions / profile[layer].scales.dimensions - 1).abs().max()),
+        )
+        for layer in profile.dimensions
+    )
 
 
 profile = overhead(batches(texts, 64))

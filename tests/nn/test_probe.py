@@ -89,6 +89,7 @@ def test_a_bottleneck_shows_in_the_profile(device):
     assert frame[["n_points", "n_features"]].to_numpy().tolist() == [[1000, 32], [1000, 2], [1000, 16]]
     assert ((frame.low <= frame.dimension) & (frame.dimension <= frame.high)).all()
     assert len(profile["0"].scales.dimensions) > 3
+    assert frame.finest.tolist() == pytest.approx([4, 2, 2], rel=0.15)
     assert "n_points" in repr(profile)
 
 
@@ -249,6 +250,7 @@ def test_batch_size_order_and_repeats_change_nothing(pooling, device):
     assert len(first["blocks.0"].inputs) == 150
     for other in others:
         assert other.dimensions == pytest.approx(first.dimensions, rel=1e-3)
+        assert other["blocks.1"].finest == pytest.approx(first["blocks.1"].finest, rel=1e-3)
 
 
 def test_repeats_merge_even_when_bfloat16_sets_them_apart(device):
@@ -280,14 +282,14 @@ def test_the_memory_budget_holds_however_many_batches_arrive(monkeypatch):
     assert budget / 4 < max(held) <= budget / 2
     assert profile["0"].inputs.tolist() == profile["1"].inputs.tolist()
     assert profile["0"].inputs.mean() == pytest.approx(5000, rel=0.1)
-    assert "random sample" in profile["1"].notes[-1]
+    assert "Sampled" in profile["1"].notes[-1]
 
 
 def test_whitening_sees_past_a_dominant_direction(device):
     X = torch.randn(1000, 4) * torch.tensor([1000, 1, 1, 1])
     model = nn.Linear(4, 32).to(device)
     result = torchid.probe(model, X, whiten=True)["output"]
-    assert any("One direction dominates, with 100%" in note for note in result.notes)
+    assert any("One direction dominates: it holds 100%" in note for note in result.notes)
     assert float(result.whitened.dimension) == pytest.approx(4, rel=0.1)
     assert not any("dominates" in note for note in torchid.probe(model, torch.randn(300, 4))["output"].notes)
 
@@ -402,7 +404,8 @@ def test_the_plot_shows_each_pooling():
 
     profile = torchid.probe(Reader(), padded(texts(), 64), pooling=["auto", "last"], whiten=True)
     ax = profile.plot(Figure().add_subplot())
-    assert [line.get_label() for line in ax.lines] == ["auto", "auto, whitened", "last", "last, whitened"]
+    names = [pooling + kind for pooling in ("auto", "last") for kind in ("", ", finest scale", ", whitened")]
+    assert [line.get_label() for line in ax.lines] == names
     assert list(ax.lines[0].get_ydata()) == list(profile.dimensions.values())
     assert (ax.get_xlabel(), [text.get_text() for text in ax.get_xticklabels()]) == (
         "layer of blocks",

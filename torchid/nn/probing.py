@@ -97,7 +97,7 @@ def probe(
                 skipped[layer, title] = str(error)
             else:
                 if stream.reservoir.overflowed:
-                    result.notes.append(f"A random sample of {len(sample.keys):,} points was kept.")
+                    result.notes.append(f"Sampled: {len(sample.keys):,} random points were kept.")
                 results[title][layer] = result
             bar.update()
     reasons = " ".join(f"{layer} ({title}): {why}" for (layer, title), why in list(skipped.items())[:3])

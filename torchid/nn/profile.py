@@ -44,6 +44,11 @@ class LayerDimension:
     by_class: dict[Any, Estimate] = field(default_factory=dict)
     segments: Any = None
 
+    @property
+    def finest(self) -> float:
+        """The uncorrected estimate at the finest of the scales: TWO-NN's, unless ties spoil that one."""
+        return self.dimension if self.scales is None else float(self.scales.dimensions[0])
+
 
 @dataclass
 class Profile:
@@ -77,6 +82,7 @@ class Profile:
                 "dimension": result.dimension,
                 "low": result.interval[0],
                 "high": result.interval[1],
+                "finest": result.finest,
                 "plateau": result.plateau,
                 **({} if result.whitened is None else {"whitened": float(result.whitened.dimension)}),
                 **{f"class {label}": float(own.dimension) for label, own in result.by_class.items()},
@@ -97,8 +103,9 @@ class Profile:
 
     def __repr__(self) -> str:
         frame = self.to_frame()
-        lines = [frame.drop(columns="notes").to_string(index=False, float_format="{:.2f}".format)]
-        lines += [f"{row.layer} ({row.pooling}): {row.notes}" for row in frame.itertuples() if row.notes]
+        results = [result for layers in self.results.values() for result in layers.values()]
+        frame["notes"] = ["; ".join(note.partition(":")[0] for note in result.notes) for result in results]
+        lines = [frame.to_string(index=False, float_format="{:.3g}".format)]
         lines += [f"{layer} ({pooling}) was skipped: {why}" for (layer, pooling), why in self.skipped.items()]
         return "\n".join(lines)
 
@@ -155,7 +162,7 @@ def measure(
     # In a plane, one direction always holds half.
     if points.shape[1] > 1 and (share := _leading_share(points)) > np.clip(1.5 / result.dimension, 0.5, 0.8):
         result.notes.append(
-            f"One direction dominates, with {share:.0%} of the variance: compare the whitened estimate "
+            f"One direction dominates: it holds {share:.0%} of the variance. Compare the whitened estimate "
             "or, for texts, without the first token."
         )
     if precision is not None:
@@ -171,7 +178,7 @@ def measure(
         try:
             result.segments = Hidalgo(random_state=seed).fit(points)
         except ValueError as error:
-            result.notes.append(f"There are no segments: {error}")
+            result.notes.append(f"No segments: {error}")
     return result
 
 

@@ -9,28 +9,28 @@ _MOST_TICKS = 40
 
 
 def plot_profile(profile: Any, ax: Any = None) -> Any:
-    """A line and an interval for each pooling; dashed after whitening. Hollow points have no plateau."""
+    """A line and bars for each pooling's dimensions and intervals, with hollow points without a plateau.
+
+    Dotted lines are the uncorrected estimates at the finest scale, and dashed ones those after whitening.
+    """
     layers = list(dict.fromkeys(layer for results in profile.results.values() for layer in results))
-    ax = axes(ax, (7.5, 4.8))
+    ax = axes(ax, (9, 4.8))
     hollow: list[Any] = []
-    for (pooling, results), color in zip(
-        profile.results.items(), class_colors(len(profile.results)), strict=True
-    ):
-        if not results:
-            continue
-        points = [(layers.index(layer), result) for layer, result in results.items()]
-        ax.plot(
-            *zip(*((x, r.dimension) for x, r in points), strict=True),
-            "o-",
-            color=color,
-            label=literal(pooling),
-        )
-        ax.fill_between(
-            *zip(*((x, *r.interval) for x, r in points), strict=True), color=color, alpha=0.15, linewidth=0
-        )
-        if white := [(x, float(r.whitened.dimension)) for x, r in points if r.whitened]:
-            ax.plot(*zip(*white, strict=True), "--", color=color, label=f"{literal(pooling)}, whitened")
-        hollow += [(x, r.dimension, color) for x, r in points if r.plateau is False]
+    drawn = {literal(pooling): results for pooling, results in profile.results.items() if results}
+    for order, (name, by_layer) in enumerate(drawn.items()):
+        # Poolings stand a little apart, so that their bars don't cover each other.
+        shift, color = 0.2 * (order - (len(drawn) - 1) / 2) / len(drawn), class_colors(len(drawn))[order]
+        x, results = [layers.index(layer) + shift for layer in by_layer], list(by_layer.values())
+        ax.plot(x, [r.dimension for r in results], "o-", color=color, label=name)
+        ax.vlines(x, *zip(*(r.interval for r in results), strict=True), color=color, alpha=0.3)
+        if results[0].scales is not None:
+            ax.plot(x, [r.finest for r in results], ":", color=color, label=f"{name}, finest scale")
+        if results[0].whitened is not None:
+            whitened = [float(r.whitened.dimension) for r in results]
+            ax.plot(x, whitened, "--", color=color, label=f"{name}, whitened")
+        hollow += [(at, r.dimension, color) for at, r in zip(x, results, strict=True) if r.plateau is False]
+    # One very wide interval must not flatten the lines.
+    top = min(ax.get_ylim()[1], 1.5 * max(max(line.get_ydata()) for line in ax.lines))
     if hollow:
         depths, dimensions, colors = zip(*hollow, strict=True)
         ax.scatter(
@@ -48,7 +48,7 @@ def plot_profile(profile: Any, ax: Any = None) -> Any:
     ax.set(
         xlabel=literal(f"layer of {prefix}" if prefix else "layer"),
         ylabel="intrinsic dimension",
-        ylim=(0, None),
+        ylim=(0, top),
     )
-    ax.legend(frameon=False)
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
