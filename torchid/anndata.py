@@ -12,6 +12,9 @@ import pandas as pd
 import torch
 
 import torchid
+from torchid.elastic.checks import check_indices
+from torchid.elastic.graphs.structure import Skeleton
+from torchid.elastic.locator import Locator
 from torchid.inputs import as_points, as_tensor
 
 __all__ = ["dimension", "elastic_map", "pseudotime", "segments", "tree"]
@@ -104,10 +107,6 @@ def pseudotime(
     ``root`` is a node, or ``(column of obs, value)`` for the node nearest the mean of those cells. By default
     it is the node nearest scanpy's root cell, ``uns["iroot"]``.
     """
-    from torchid.elastic.base import check_indices
-    from torchid.elastic.graphs.structure import Skeleton
-    from torchid.elastic.locator import Locator
-
     if tree_key not in adata.uns:
         raise ValueError(f"adata.uns has no {tree_key!r}. Run torchid.anndata.tree first.")
     graph = adata.uns[tree_key]
