@@ -63,13 +63,18 @@ PUBLISHED = {
 }
 
 
-def _gaussians(sizes, dimensions, offset):
+def _gaussians(sizes, dimensions, offset, n_features=None):
     def make():
         from torchid.datasets import gaussian_mixture
 
-        return tuple(
+        X, labels = (
             part.numpy() for part in gaussian_mixture(sizes, dimensions, offset=offset, random_state=0)
         )
+        if n_features is not None:
+            X = X @ np.linalg.qr(np.random.default_rng(0).normal(size=(n_features, X.shape[1])))[0].T.astype(
+                X.dtype
+            )
+        return X, labels
 
     return make
 
@@ -87,7 +92,7 @@ def _ours(*args, **settings):
     return fit
 
 
-def _sktime(n_sweeps):
+def _sktime(n_sweeps, n_chains):
     def fit(data):
         from scipy.sparse import csr_array
         from scipy.spatial import cKDTree
@@ -103,7 +108,10 @@ def _sktime(n_sweeps):
                 ratios = distances[:, 2] / distances[:, 1]
                 return len(X), ratios, heads, back.indices, np.diff(back.indptr), back.indptr[:-1]
 
-        return np.sort(Sparse(K=2, n_iter=n_sweeps, burn_in=0.5, sampling_rate=1).fit(data[0])._d)
+        # Its rejection sampler for the weights overflows on many points.
+        with np.errstate(over="ignore", invalid="ignore"):
+            model = Sparse(K=2, n_iter=n_sweeps, n_replicas=n_chains, burn_in=0.5, sampling_rate=1)
+            return np.sort(model.fit(data[0])._d)
 
     return fit
 
@@ -114,17 +122,17 @@ JOBS = [
         "Hidalgo, published model, 20,000 points, K = 2, per label update",
         _gaussians(10_000, (4, 5), 2.0),
         _ours(2, n_sweeps=500, n_chains=4, **PUBLISHED),
-        {"sktime": _sktime(2)},
+        {"sktime": _sktime(2, 1)},
         agree=lambda *_: "not compared: the peer makes 2 sweeps",
         target=1500,
         warm_up=_TINY,
         work={"sktime": 2 / (500 * 4)},
     ),
     Job(
-        "Hidalgo, published model, 300 points, K = 2, 200 sweeps of one chain",
-        _gaussians(150, (1, 4), 3.0),
-        _ours(2, n_sweeps=200, n_chains=1, **PUBLISHED),
-        {"sktime": _sktime(200)},
+        "Hidalgo, published model, 300 points, K = 2, 4 chains of 100 sweeps",
+        _gaussians(150, (3, 9), 3.0),
+        _ours(2, n_sweeps=100, n_chains=4, **PUBLISHED),
+        {"sktime": _sktime(100, 4)},
         agree=close(0.05),
         warm_up=_TINY,
     ),
@@ -132,8 +140,8 @@ JOBS = [
     Job("Hidalgo, five Gaussians, K chosen", _gaussians(1000, (1, 2, 4, 5, 9), 1.0), _ours(), warm_up=_TINY),
     *(
         Job(
-            f"Hidalgo, {n:,} x 10, K = 3",
-            _gaussians([3 * n // 10, 3 * n // 10, 4 * n // 10], (2, 5, 10), 2.0),
+            f"Hidalgo, {n:,} x 10, d = 2, 4, 6",
+            _gaussians([3 * n // 10, 3 * n // 10, 4 * n // 10], (2, 4, 6), 2.0, 10),
             _ours(3),
             warm_up=_TINY,
         )

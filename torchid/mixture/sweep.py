@@ -55,7 +55,8 @@ class Chains:
     def labels(self) -> Tensor:
         """``(chains, points)``, in the graph's order."""
         index = torch.arange(len(self.counts), device=self.members.device, dtype=self.members.dtype)
-        return (self.members * index[:, None]).sum(1).T.long().contiguous()
+        weighted = self._scratch.view(*self.counts.shape, -1).copy_(self.members.permute(1, 2, 0))
+        return weighted.mul_(index[:, None, None]).sum(0).long()
 
     def set_labels(self, labels: Tensor) -> None:
         """Take ``(chains, points)`` labels in the graph's order, and draw the parameters given them."""
@@ -105,7 +106,7 @@ class Chains:
             return
         for colour in self.graph.colours:
             logits = field[..., colour.rows].add(self._nearby(colour), alpha=self.model.coupling)
-            self._choose(logits.softmax(0), uniform[:, colour.rows], self._members(colour))
+            self._choose(logits.softmax(0), uniform[:, colour.rows], self.members[colour.rows])
 
     def _draw_with_sizes(self, field: Tensor, uniform: Tensor, size_term: SizeTerm) -> None:
         """Propose each colour with ``F`` replaced by its slope ``h``, and accept it with probability
@@ -121,34 +122,35 @@ class Chains:
             counts, value, slope = state
             logits = field[..., colour.rows].addcmul(self._nearby(colour), coupling)
             probabilities = logits.add_(slope.float()[..., None]).softmax(0)
-            proposal = torch.empty_like(probabilities)
-            self._choose(probabilities, uniform[:, colour.rows], proposal)
             members = self.members[colour.rows]
-            before, after = members.sum(0), proposal.sum(2)
+            proposal = torch.empty_like(members)
+            self._choose(probabilities, uniform[:, colour.rows], proposal)
+            before, after = members.sum(0), proposal.sum(0)
             new_counts = (counts + after - before).clamp_(0, len(self.members))
             new_value, new_slope = size_term.with_slope(new_counts, rewards)
-            tilt = probabilities.mul_((new_slope - slope).expm1_().float()[..., None]).sum(0).log1p_().sum(1)
+            tilt = probabilities.mul_((new_slope - slope).exp_().float()[..., None]).sum(0).log_().sum(1)
             gain = (new_value - value).addcmul_(new_slope, before).addcmul_(slope, after, value=-1).sum(0)
             accept = gain.sub_(tilt) > threshold
             state = torch.where(accept, torch.stack([new_counts, new_value, new_slope]), state)
-            torch.where(accept, proposal.permute(2, 0, 1), members, out=members)
+            # Blending whole rows is much faster on the CPU than selecting along the short chain axis.
+            members.flatten(1).lerp_(proposal.flatten(1), accept.expand_as(counts).flatten().float())
 
     def _log_uniform(self, *shape: int) -> Tensor:
         """Thresholds for Metropolis steps."""
         return self.state.new_empty(shape).uniform_(generator=self.generator).log_()
-
-    def _members(self, colour: Colour) -> Tensor:
-        return self.members[colour.rows].permute(1, 2, 0)
 
     def _nearby(self, colour: Colour) -> Tensor:
         """``(components, chains, rows)`` counts of the labels across each row's edges."""
         return colour.neighbor_sum(self.members.flatten(1)).T.unflatten(0, self.counts.shape)
 
     def _choose(self, probabilities: Tensor, uniform: Tensor, out: Tensor) -> None:
-        """One-hot draws along the first axis, as the step at which the distribution passes ``uniform``."""
+        """Draw ``(rows, components, chains)`` one-hot labels from ``(components, chains, rows)`` shares.
+
+        A label is the step at which their running sum passes ``uniform``.
+        """
         steps = self._steps[..., : uniform.shape[1]]
         torch.gt(probabilities[:-1].cumsum(0), uniform, out=steps[1:-1])
-        torch.sub(steps[1:], steps[:-1], out=out)
+        torch.sub(steps[1:], steps[:-1], out=out.permute(1, 2, 0))
 
     def _draw_coupling(self) -> None:
         """A Metropolis step on ``J`` under a uniform prior on zeta in (1/2, 1)."""
