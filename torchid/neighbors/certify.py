@@ -14,6 +14,8 @@ _WORTH_TWO_STAGES = {"cpu": 2**19, "cuda": 2**26}
 # The most that a refined length can be off by, with room to spare.
 _REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-11}
 _SLIGHT = 1e-9
+# With a larger shortfall, the candidates are too random for their spread to tell anything.
+_COARSE = 0.1
 
 
 class Candidates(NamedTuple):
@@ -84,6 +86,6 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
     shortfall = (1 - floor / farthest).nan_to_num(1.0).clamp(_SLIGHT, 1)
     # Several times the candidates reach about this much farther, which may be enough.
-    blur = shortfall.masked_fill(shortfall < 3 * (1 - last / farthest), _SLIGHT)
+    blur = shortfall.masked_fill(shortfall < (3 * (1 - last / farthest)).clamp_max(_COARSE), _SLIGHT)
     blur.masked_fill_((farthest == last) & ((proposed.shape[-1] > k) | (last == 0)), 0)
     return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))
