@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/dimension.md.
+"""The accuracy tables of docs/dimension.md and docs/estimators.md.
 
 python -m benchmarks.dimension_accuracy estimate|estimators|coverage
 """

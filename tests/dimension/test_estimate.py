@@ -1,5 +1,7 @@
 """`estimate` on manifolds of known dimension, on awkward input, and in what it tells the user."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,8 @@ import torchid
 from benchmarks import dimension_accuracy as accuracy
 from torchid import datasets
 from torchid.dimension import ESTIMATE_K
+from torchid.dimension.reading import Reading
+from torchid.dimension.recommended import measure
 
 G = np.random.default_rng(0).normal(size=(1000, 5))
 W = (G @ np.linalg.qr(np.random.default_rng(1).normal(size=(256, 5)))[0].T).astype(np.float32)
@@ -107,12 +111,11 @@ def test_awkward_input(estimate, name):
     assert np.isfinite(result.scales.intervals).all()
 
 
-def test_wildly_uneven_data_stay_within_their_curve(estimate):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(600, 60)) * np.exp(rng.normal(size=(600, 1))) + 5 * rng.normal(size=(600, 1))
-    result = estimate(X)
-    assert result.scales.dimensions.min() <= result.dimension <= 60
-    assert result.interval[0] > 1
+def test_extreme_features_leave_the_answer_in_its_bracket():
+    profile = measure(datasets.random_manifold(600, 30, 300, curvature=2, random_state=0), 0)[2]
+    uneven = dataclasses.replace(profile, density=profile.density + 10, mixing=profile.mixing + 10)
+    ratio = profile.ratios[1]
+    assert 0.5 * ratio < Reading.of(uneven, 0.025, 300).dimension < 3 * ratio
 
 
 def test_bits(estimate):
