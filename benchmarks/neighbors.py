@@ -109,11 +109,12 @@ def twonn(n_points, n_features, dimension, targets):
 
 
 def search(kind, data, n_points, n_features, k, metric="euclidean"):
+    tree = {"cKDTree": partial(tree_search, k=k)} if n_features <= 16 else {}
     return Job(
         f"`knn`, k = {k}, {n_points:,} x {n_features:,}, {kind}",
         partial(data, n_points, n_features),
         partial(our_search, k=k, metric=metric),
-        {"scikit-learn": partial(sklearn_search, k=k, metric=metric)},
+        {"scikit-learn": partial(sklearn_search, k=k, metric=metric)} | tree,
         same_distances,
     )
 
@@ -131,6 +132,8 @@ JOBS = [
     search("clusters", clusters, 30_000, 50, 15),
     search("heavy tails, float64", heavy_tails, 20_000, 20, 10),
     search("500 distinct rows", repeated, 30_000, 64, 10),
+    search("a surface", partial(manifold, dimension=2), 100_000, 10, 10),
+    search("d = 6", partial(manifold, dimension=6), 100_000, 10, 10),
     search("large k", SMOOTH, 10_000, 100, 300),
     search("wide", SMOOTH, 1000, 20_000, 10),
     search("cosine", SMOOTH, 20_000, 384, 10, "cosine"),

@@ -82,7 +82,7 @@ def test_any_offset_scale_dtype_copies_and_ties(
     assert_exact(torchid.knn(X, k, backend=backend, queries=queries), X, queries=queries, n_rows=n)
 
 
-@pytest.mark.parametrize(("d", "k"), [(2, 2), (6, 10)])
+@pytest.mark.parametrize(("d", "k"), [(2, 2), (7, 3)])
 def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkeypatch):
     monkeypatch.setattr(tiles, "cell_count", lambda n, m, _: pruning.cell_count(n, m, torch.device("cpu")))
     kept, within = [], cells.Cells.within
@@ -95,7 +95,8 @@ def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkey
     monkeypatch.setattr(cells.Cells, "within", counted)
     X = curved(12_000, d, 16)
     assert_exact(torchid.knn(X, k, backend=backend, device=device), X, n_rows=1000)
-    assert backend == "kdtree" or np.mean(kept) < 0.6 * len(X)
+    by_tree = backend == "kdtree" or (backend == "auto" and d == 2 and device.type == "cpu")
+    assert not kept if by_tree else np.mean(kept) < 0.6 * len(X)
 
 
 @pytest.mark.parametrize("backend", ["torch", "low precision"], indirect=True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -24,11 +25,12 @@ Rung = Callable[[Tensor, Tensor | None], Proposer]
 # Below this many multiply-adds, float32 is done before a cheaper precision has been set up.
 _SMALL_JOB = 2e8
 _MAX_LEVELS = 32
+_PROBES, _PROBE_RANK = 16, 32
 
 
-def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -> list[Rung]:
+def ladder(points: Tensor, queries: Tensor, k: int, space: Space, backend: str) -> list[Rung]:
     """The back ends to try in turn on the rows that the earlier ones could not certify."""
-    n_clouds, n_points, n_features = points.shape
+    (n_clouds, n_points, n_features), n_queries = points.shape, queries.shape[1]
     one_on_cpu = n_clouds == 1 and points.device.type == "cpu"
     direct = functools.partial(Direct, space=space)
     has_tree = space.metric not in ("hamming", "precomputed")
@@ -37,7 +39,7 @@ def ladder(points: Tensor, n_queries: int, k: int, space: Space, backend: str) -
     if backend == "kdtree" and not has_tree:
         raise ValueError(f"backend='kdtree' does not support metric={space.metric!r}.")
     if backend == "kdtree" or (
-        backend == "auto" and one_on_cpu and has_tree and _tree_is_faster(points, n_queries, k, space)
+        backend == "auto" and one_on_cpu and has_tree and _tree_is_faster(points, queries, k, space)
     ):
         return [functools.partial(Tree, space=space)]
 
@@ -79,11 +81,24 @@ def _one_hot_tiles(points: Tensor) -> Callable[..., Tiles] | None:
     )
 
 
-def _tree_is_faster(points: Tensor, n_queries: int, k: int, space: Space) -> bool:
-    _, n_points, n_features = points.shape
-    if space.order == 1 or space.period is not None:
-        return n_features <= 10
-    return n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5 if n_points < 500_000 else 8)
+def _tree_is_faster(points: Tensor, queries: Tensor, k: int, space: Space) -> bool:
+    """A tree's cost grows with the dimension at the scale of the neighbours, which probe queries tell."""
+    (_, n_points, n_features), n_queries = points.shape, queries.shape[1]
+    if n_features <= 10 and (space.order == 1 or space.period is not None):
+        return True
+    if n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5 if n_points < 500_000 else 8):
+        return True
+    if n_features > 128 or min(n_points, n_queries) < max(4096, n_points / 16):
+        return False
+    probes = queries[0, :: n_queries // _PROBES]
+    lengths = torch.cdist(probes, points[0], compute_mode="donot_use_mm_for_euclid_dist")
+    lengths = lengths.topk(_PROBE_RANK + 1, largest=False).values[:, 1:]
+    dimensions = (_PROBE_RANK - 2) / (lengths[:, -1:] / lengths).log().sum(1)
+    # Copies and overflow tell nothing, and a tree on the wrong data is by far the worse mistake.
+    dimensions = dimensions.where(dimensions > 0, math.inf)
+    # Microseconds per query, fitted on smooth manifolds; only their ratio matters.
+    by_tree = 0.011 * n_features * math.sqrt(k) * float((1.75**dimensions).mean())
+    return by_tree < 0.6 * n_points**0.25 + 0.05 * k
 
 
 def _screens(

@@ -1,5 +1,7 @@
 """The exact search within one device's memory: propose, refine, certify, and redo what is left."""
 
+from functools import partial
+
 from torch import Tensor
 
 from torchid.neighbors.backends import ladder
@@ -25,10 +27,10 @@ class Index:
         ``own`` is the ``(batch, queries)`` index that each query must not find, or one out of range. Rows
         outside ``wanted`` are left uncertified.
         """
-        rungs = ladder(self.points, queries.shape[1], k, self.space, self.backend)
+        rungs = ladder(self.points, queries, k, self.space, self.backend)
         mask, proposer = self.mask, self._tree or rungs[0](self.points, self.mask)
         if isinstance(proposer, Tree):
-            self._tree, rungs = proposer, rungs[:1]
+            self._tree, rungs = proposer, [partial(Tree, space=self.space)]
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
         lengths, indices, blur = self._round(proposer, queries, own, mask, k, count, needed)

@@ -99,7 +99,7 @@ class FaissManhattan(Proposer):
 
 
 class Tree(Proposer):
-    """A k-d tree over one cloud with few features, on the CPU."""
+    """A k-d tree over one cloud of low dimension, on the CPU."""
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
         from scipy.spatial import cKDTree
@@ -111,7 +111,7 @@ class Tree(Proposer):
         self._tree = cKDTree(
             self._boxed(points[0] if mask is None else points[mask]),
             balanced_tree=False,
-            compact_nodes=False,
+            leafsize=32,
             boxsize=self._box,
         )
         # Wrapping a negative coordinate into the box rounds it.
