@@ -109,6 +109,11 @@ def fit_map(side, X):
     return torchid.ElasticMap((side, side)).fit(X).energy_
 
 
+def wide_with_gaps():
+    X = branching(100, 10_000, noise=0.005)
+    return np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)
+
+
 def map_jobs(dtype):
     name = f"100,000 x 50 {dtype}, 20 x 20 map"
     shared = {
@@ -142,11 +147,15 @@ JOBS = [
     graph_job("Tree", 100, 5000, 30, 100),
     graph_job("Curve", 10_000, 20, 50, 10),
     graph_job("Circle", 10_000, 20, 50, 10),
+    graph_job("Curve", 1000, 3, 30, 2),
+    graph_job("Circle", 1000, 3, 30, 2),
     graph_job("Tree", 1_000_000, 20, 100),
     graph_job("Tree", 10_000, 3, 300),
     *map_jobs("float32"),
     *map_jobs("float64"),
     Job("Map, 100 x 20,000, 10 x 10", partial(branching, 100, 20_000, noise=0.005), partial(fit_map, 10)),
+    Job("Map, 100 x 10,000 with 10% gaps, 10 x 10", wide_with_gaps, partial(fit_map, 10)),
+    Job("Tree, 100 x 10,000 with 10% gaps, 30 nodes", wide_with_gaps, partial(our_graph, "Tree", 30)),
     Job("Map, 100,000 x 50, 20 x 20", lambda: mapped_manifold(100_000, "float32")[0], partial(fit_map, 20)),
     Job("Map, 20,000 x 10, 100 x 100", partial(branching, 20_000, 10), partial(fit_map, 100)),
 ]

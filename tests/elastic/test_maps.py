@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import scale
 
-from tests.elastic.truth import energy, host, sheet, with_gaps
+from tests.elastic.truth import energy, host, sheet, star_data, with_gaps
 from torchid import ElasticMap, PrincipalPoints, metrics
 from torchid.elastic.maps import colorings, custom_lattice, make_lattice
 
@@ -202,6 +202,11 @@ def test_principal_points_are_k_means(device):
     lloyd = KMeans(12, init=points.nodes_, n_init=1, tol=0).fit(X)
     np.testing.assert_allclose(points.nodes_, lloyd.cluster_centers_, atol=1e-7)
     assert points.energy_ == pytest.approx(lloyd.inertia_ / len(X))
+
+
+def test_no_centre_is_wasted_on_noisy_data(device):
+    X = star_data(12_000, n_features=30, noise=0.06)[0]
+    assert PrincipalPoints(150, tol=1e-2, device=device).fit(X).masses_.min() > 0
 
 
 def test_points_need_as_many_distinct_rows():

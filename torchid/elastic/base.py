@@ -15,7 +15,6 @@ from torch import Tensor
 from torchid.base import Estimator
 from torchid.distributed import Group, together
 from torchid.elastic.assignment import data_energy
-from torchid.elastic.checks import check_indices as check_indices
 from torchid.elastic.checks import check_weights
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.fitting import Fit

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import gather_rows, total
-from torchid.elastic.assignment import dual
+from torchid.elastic.assignment import closeness, dual, product, widen
 from torchid.elastic.cloud import Rows
 from torchid.elastic.span import Span, fill_gaps
 
 _DENSE_FEATURES = 400
 _PASSES, _SPARE_AXES = 10, 5
 _MIN_SPAN_FEATURES = 200
+# A point put in the wrong one of two close cells does no harm, so cells need less resolution than nodes.
+_SLACK, _PROBES = 30.0, 64
 
 
 class Sketch:
@@ -48,6 +50,11 @@ class Sketch:
 
     def leave(self, nodes: Tensor) -> Tensor:
         return nodes if self._span is None else self._span.leave(nodes.to(self.axes.device))
+
+
+def least_cells(trimmed: bool) -> int:
+    """How many cells a few nodes need. Trimming needs more, to tell dense regions from noise."""
+    return 1024 if trimmed else 256
 
 
 def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
@@ -106,30 +113,31 @@ def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
     size = cloud.n_features
     mixture = axes.new_tensor([[(k + math.e) ** -0.5 for k in range(len(axes))]])
     landmark = dual(mixture @ axes, cloud.width)[0]
-    uniform = _sample(cloud, landmark, n_cells // 2, None)
-    sums = cloud.sums(torch.cat([uniform, _sample(cloud, landmark, n_cells - len(uniform), uniform)]))
+    uniform = _sample(cloud, landmark, n_cells // 2)
+    nearest = closeness(widen(uniform[:_PROBES]), uniform).topk(min(2, len(uniform)), dim=0).values[-1]
+    dtype = cloud.precision(n_cells, -_SLACK * float(nearest.median()) if cloud.fence == math.inf else 0.0)
+    remote = _sample(cloud, landmark, n_cells - len(uniform), dual(uniform, cloud.width).to(dtype))
+    sums = cloud.sums(torch.cat([uniform, remote]), dtype=dtype)
     sums = sums[sums[:, size + 1] > 0]
     masses = sums[:, size + 1, None]
     return Rows(sums / masses, masses, size)
 
 
-def _sample(cloud: Rows, landmark: Tensor, count: int, away_from: Tensor | None) -> Tensor:
-    """The ``count`` distinct points of least hash, or of least hash per squared distance from some others."""
+def _sample(cloud: Rows, landmark: Tensor, count: int, duals: Tensor | None = None) -> Tensor:
+    """The ``count`` distinct points of least hash, or least hash per squared distance from ``duals``."""
 
     def least(hashes: Tensor, priorities: Tensor) -> Tensor:
         ordered, order = hashes.sort()
         distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > 1e-9) & (priorities[order] < math.inf)]
         return distinct[priorities[distinct].argsort(stable=True)[:count]]
 
-    duals = None if away_from is None else dual(away_from, cloud.width)
     held = landmark.new_zeros(0, 2 + cloud.n_features)  # hash, priority, point
     for rows, weights in cloud.blocks(0 if duals is None else len(duals)):
         priorities = hashes = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
         if duals is not None:
-            squared = -(duals @ rows.mT).amax(0)
-            priorities = torch.where(
-                squared > 1e-13 * (1 + rows[:, cloud.n_features]), hashes / squared, math.inf
-            )
+            squared = -product(duals, rows.to(duals.dtype)).amax(0)
+            apart = squared > 1e-13 * (1 + rows[:, cloud.n_features])
+            priorities = torch.where(apart, hashes / squared, math.inf)
         if weights is not None:
             priorities = priorities.masked_fill(weights[:, 0] == 0, math.inf)
         new = (priorities <= (held[-1, 1] if len(held) == count else math.inf)).nonzero()[:, 0]

@@ -28,7 +28,7 @@ from torchid.elastic.graphs.grammar import (
 )
 from torchid.elastic.graphs.search import Search, Stage
 from torchid.elastic.graphs.structure import adjacency, degrees
-from torchid.elastic.summary import Sketch
+from torchid.elastic.summary import Sketch, least_cells
 from torchid.elastic.trimming import neighborhood_radii
 from torchid.inputs import ArrayLike, Device, Output, check_count
 from torchid.memory import require
@@ -36,7 +36,6 @@ from torchid.progress import progress_bar
 
 _AUTO_NODES = 60
 _RING_NODES, _UNTRIMMED_NODES = 8, 12
-_MIN_CELLS, _MIN_TRIMMED_CELLS = 256, 1024
 
 
 class PrincipalTree(FittedGraph):
@@ -168,8 +167,7 @@ class PrincipalTree(FittedGraph):
         stretch, bend = check_modulus(self.stretch, "stretch"), check_modulus(self.bend, "bend")
         penalty = check_modulus(self.branching_penalty, "branching_penalty")
         # Cells in many dimensions are coarser, so more are needed to guide the search equally well.
-        least = _MIN_TRIMMED_CELLS if self._trims() else _MIN_CELLS
-        n_cells = max(least, n_nodes * min(32, 6 + 2 * cloud.n_features))
+        n_cells = max(least_cells(self._trims()), n_nodes * min(32, 6 + 2 * cloud.n_features))
         n_bytes = n_nodes * (800 * n_nodes + 100 * min(n_cells, cloud.n_points) + 1000 * cloud.width)
         require(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
         sketch = Sketch(cloud, n_cells, self._starts_in_span())

@@ -8,18 +8,18 @@ import torch
 from sklearn.base import ClusterMixin
 from torch import Tensor
 
-from torchid.elastic.assignment import closeness
+from torchid.elastic.assignment import closeness, dual
 from torchid.elastic.base import ElasticEstimator
 from torchid.elastic.checks import check_nodes
 from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
-from torchid.elastic.summary import Sketch
+from torchid.elastic.summary import Sketch, least_cells
 from torchid.elastic.trimming import inlier_radius
 from torchid.inputs import ArrayLike, Device, Output, check_count
 
-_CELLS_PER_NODE, _MIN_CELLS = 6, 1024
+_CELLS_PER_NODE = 6
 _TRIALS = 32
 
 
@@ -64,7 +64,9 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         size, edges = check_count(self.n_nodes, "n_nodes"), np.zeros((0, 2), dtype=np.int64)
         if cloud.n_points < size:
             raise ValueError(f"n_nodes={size} is more than the {cloud.n_points} rows of X.")
-        sketch = Sketch(cloud, max(_MIN_CELLS, _CELLS_PER_NODE * size), self._starts_in_span())
+        sketch = Sketch(
+            cloud, max(least_cells(self._trims()), _CELLS_PER_NODE * size), self._starts_in_span()
+        )
         cells = sketch.cells
         if cells.n_rows < size:
             raise ValueError(f"n_nodes={size} is more than the {cells.n_rows} distinct rows of X.")
@@ -101,8 +103,10 @@ def _spread_out(cells: Rows, n_nodes: int, radius: float) -> Tensor:
         torch.full_like(weights, cap),
         rows.new_tensor((np.arange(_TRIALS) + 1 / math.e) / _TRIALS),
     )
+    # No centre removes the scatter within a cell. If it counted, cells would be drawn twice.
+    scatter = -(rows * dual(rows[:, : cells.n_features], cells.width)).sum(1)
     for _ in range(n_nodes):
-        held = (errors * weights).cpu().cumsum(0).to(rows.device)
+        held = ((errors - scatter).clamp(min=0) * weights).cpu().cumsum(0).to(rows.device)
         trials = rows[torch.searchsorted(held, levels * held[-1]), : cells.n_features]
         after = torch.minimum(errors, closeness(rows, trials).neg_().clamp_(min=0))
         best = (after @ weights).argmin()
