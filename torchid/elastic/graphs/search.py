@@ -24,7 +24,8 @@ _ADDITIONS, _REWIRINGS, _SWAPS = 4, 2, 3
 # The strides of the EM steps in each heat, and how many rivals survive it.
 _HEATS = (((1.0, 1.7), 3), ((1.7, 1.7, 1.0), 1))
 _NODES_PER_ADDITION = 5
-_POLISH_ROUNDS, _POLISH_GAIN = 8, 3e-4
+# A round costs more on a larger graph, so the gain that earns another is per node.
+_POLISH_ROUNDS, _POLISH_GAIN = 8, 1e-5
 
 
 @dataclass
@@ -157,7 +158,7 @@ class Search:
             if rival is None or rival.cost >= stage.cost * (1 - 1e-6):
                 break
             stage, gain = rival, 1 - rival.cost / stage.cost
-            if gain < _POLISH_GAIN:
+            if gain < _POLISH_GAIN * len(stage.nodes):
                 break
         return stage
 
