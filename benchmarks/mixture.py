@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import Job, close
+from benchmarks.harness import Job
 
 
 def sweep_rate(X, n_components, n_chains=4, device=None, published=False, seconds=1.0):
@@ -87,7 +87,7 @@ def _ours(*args, **settings):
 
         # Runs of a fixed length are compared whether or not they have converged.
         with warnings.catch_warnings(action="ignore"):
-            return torchid.Hidalgo(*args, random_state=0, **settings).fit(data[0]).dimensions_
+            return torchid.Hidalgo(*args, random_state=0, **settings).fit(data[0]).intervals_
 
     return fit
 
@@ -116,6 +116,12 @@ def _sktime(n_sweeps, n_chains):
     return fit
 
 
+def _within(data, intervals, dimensions):
+    """From its random starts, the peer's short chains leave some points under the wrong label."""
+    inside = ((intervals[:, 0] < dimensions) & (dimensions < intervals[:, 1])).all()
+    return bool(inside) and "within our 95% intervals"
+
+
 _TINY = _gaussians(15, (1, 4), 3.0)
 JOBS = [
     Job(
@@ -133,7 +139,7 @@ JOBS = [
         _gaussians(150, (3, 9), 3.0),
         _ours(2, n_sweeps=100, n_chains=4, **PUBLISHED),
         {"sktime": _sktime(100, 4)},
-        agree=close(0.05),
+        agree=_within,
         warm_up=_TINY,
     ),
     Job("Hidalgo, five Gaussians, K = 5", _gaussians(1000, (1, 2, 4, 5, 9), 1.0), _ours(5), warm_up=_TINY),

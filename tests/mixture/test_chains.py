@@ -53,7 +53,8 @@ def random_neighbors(n_points, q, n_hubs, rng):
 @given(st.integers(4, 300), st.integers(1, 40), st.integers(0, 3), st.integers(0, 99))
 def test_colours_hold_no_edge_and_sum_over_all_edges(device, n_points, q, n_hubs, seed):
     neighbors = random_neighbors(n_points, q, n_hubs, np.random.default_rng(seed))
-    graph = colour_graph(torch.tensor(neighbors, device=device), make_generator(seed, device))
+    places = torch.arange(n_points, device=device).sin() if seed % 2 else None
+    graph = colour_graph(torch.tensor(neighbors, device=device), make_generator(seed, device), places)
     adjacency = np.zeros((n_points, n_points))
     np.add.at(adjacency, (np.arange(n_points)[:, None], neighbors), 1)
     order = graph.order.cpu().numpy()
@@ -67,7 +68,7 @@ def test_hubs_add_few_colours_and_no_long_sum(device):
     neighbors = random_neighbors(20_000, 6, 3, np.random.default_rng(0))
     graph = colour_graph(torch.tensor(neighbors, device=device), make_generator(0, device))
     assert len(graph.colours) <= 10
-    assert max(offsets.diff().max() for colour in graph.colours for _, offsets in colour.sums) < 200
+    assert max(offsets.diff().max() for colour in graph.colours for _, offsets, _ in colour.sums) < 200
 
 
 @given(st.integers(1, 200), st.integers(0, 300), st.integers(0, 99))
@@ -83,7 +84,9 @@ def test_connected_components_match_scipy(device, n_points, n_edges, seed):
 def test_sweep_never_reads_from_or_leaves_the_device(model):
     real = make_chains(model, torch.device("cpu"), n_points=40)
     graph = real.graph
-    colours = [Colour(c.rows, [(i.to("meta"), o.to("meta")) for i, o in c.sums]) for c in graph.colours]
+    colours = [
+        Colour(c.rows, [[part.to("meta") for part in parts] for parts in c.sums]) for c in graph.colours
+    ]
     graph = Graph(graph.order.to("meta"), graph.position.to("meta"), graph.neighbors.to("meta"), colours)
     chains = Chains(model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None)
     with Calls() as calls:

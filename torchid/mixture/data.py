@@ -15,6 +15,7 @@ from torchid.neighbors import Neighbors, Space, knn, neighborhood, search
 
 # In few points, more ratios would reach across much of the data and read too low a dimension.
 _POINTS_PER_RATIO = 16
+_CACHED_POINTS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,14 @@ class Data:
     def ambient(self) -> float:
         """The number of features, which no dimension can exceed."""
         return math.inf if self.space.metric == "precomputed" else float(self.points.shape[1])
+
+    def places(self, group: Group) -> Tensor | None:
+        """``(points,)`` positions along an oblique direction, if the points are too many for the cache."""
+        if len(self.statistics) <= _CACHED_POINTS:
+            return None
+        features = self.points[:, :16].to(self.statistics)
+        direction = torch.arange(1, features.shape[1] + 1).to(features).square().sin()
+        return gather_rows(features @ direction, group)
 
     def sample(self, size: int, generator: torch.Generator, group: Group) -> tuple[Tensor, Tensor]:
         """The numbers of at most ``size`` random points, and those points, the same on every rank."""

@@ -17,13 +17,15 @@ class Colour:
     """A run of points with no edge between them, and the other ends of their edges in both directions."""
 
     rows: slice
-    sums: list[tuple[Tensor, Tensor]]
-    """Successive ragged sums, as (indices, offsets): one, or two if the colour holds a hub."""
+    sums: list[tuple[Tensor, Tensor, Tensor]]
+    """Successive ragged sums, as (indices, offsets, weights): one, or two if the colour holds a hub."""
 
     def neighbor_sum(self, values: Tensor) -> Tensor:
-        """``(points, width)`` values to their ``(rows, width)`` sums over each row's edges."""
-        for indices, offsets in self.sums:
-            values = embedding_bag(indices, values, offsets, mode="sum", include_last_offset=True)
+        """``(points, width)`` float32 values to their ``(rows, width)`` sums over each row's edges."""
+        for indices, offsets, weights in self.sums:
+            values = embedding_bag(
+                indices, values, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+            )
         return values
 
 
@@ -40,21 +42,35 @@ class Graph:
     colours: list[Colour]
 
 
-def colour_graph(neighbors: Tensor, generator: torch.Generator, colours: bool = True) -> Graph:
-    """Arrange the graph of ``(points, q)`` neighbour indices for the sweep, or leave it without colours."""
-    if not colours:
-        order = torch.arange(len(neighbors), device=neighbors.device)
-        return Graph(order, order, neighbors, [])
-    colour, order = greedy_colours(neighbors, generator).sort(stable=True)
+def colour_graph(neighbors: Tensor, generator: torch.Generator, places: Tensor | None = None) -> Graph:
+    """Arrange the graph of ``(points, q)`` neighbour indices for the sweep.
+
+    Within a colour the points follow their ``(points,)`` ``places``. Any coordinate will do: it keeps the
+    neighbours of successive points in the cache.
+    """
+    colour = greedy_colours(neighbors, generator)
+    order = torch.arange(len(colour), device=colour.device) if places is None else places.argsort(stable=True)
+    order = order[colour[order].argsort(stable=True)]
     position = order.argsort()
     neighbors = position[neighbors[order]]
     tails, heads = edge_list(neighbors)
-    ends, by_end = torch.cat([tails, heads]).sort(stable=True)
-    others = torch.cat([heads, tails])[by_end]
-    offsets = torch.searchsorted(ends, torch.arange(len(order) + 1, device=ends.device))
-    bounds = [0, *colour.bincount().cumsum(0).tolist()]
-    runs = [Colour(slice(a, b), _ragged_sums(others, offsets[a : b + 1])) for a, b in pairwise(bounds)]
+    # Two points that are each other's neighbours take one entry, of weight 2.
+    n_points = len(order)
+    pairs, weights = torch.cat([tails * n_points + heads, heads * n_points + tails]).unique(
+        return_counts=True
+    )
+    offsets = torch.searchsorted(pairs, n_points * torch.arange(n_points + 1, device=pairs.device))
+    others, bounds = pairs % n_points, [0, *colour.bincount().cumsum(0).tolist()]
+    runs = [
+        Colour(slice(a, b), _ragged_sums(others, offsets[a : b + 1], weights)) for a, b in pairwise(bounds)
+    ]
     return Graph(order, position, neighbors, runs)
+
+
+def plain_graph(neighbors: Tensor) -> Graph:
+    """The graph as it is, without colours, for one component: that has no labels to draw."""
+    order = torch.arange(len(neighbors), device=neighbors.device)
+    return Graph(order, order, neighbors, [])
 
 
 def edge_list(neighbors: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,17 +79,19 @@ def edge_list(neighbors: Tensor) -> tuple[Tensor, Tensor]:
     return rows[:, None].expand_as(neighbors).flatten(), neighbors.flatten()
 
 
-def _ragged_sums(others: Tensor, offsets: Tensor) -> list[tuple[Tensor, Tensor]]:
-    indices, offsets = others[offsets[0] : offsets[-1]], offsets - offsets[0]
+def _ragged_sums(others: Tensor, offsets: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    entries = slice(int(offsets[0]), int(offsets[-1]))
+    indices, offsets, weights = (
+        others[entries].int(),
+        (offsets - entries.start).int(),
+        weights[entries].float(),
+    )
     longest = int(offsets.diff().max())
     if longest <= _LONGEST_LIST:
-        return [(indices, offsets)]
-    cuts = torch.arange(0, len(indices), math.isqrt(longest), device=offsets.device)
-    pieces = torch.cat([offsets, cuts]).unique()
-    return [
-        (indices, pieces),
-        (torch.arange(len(pieces) - 1).to(pieces), torch.searchsorted(pieces, offsets)),
-    ]
+        return [(indices, offsets, weights)]
+    pieces = torch.cat([offsets, torch.arange(0, len(indices), math.isqrt(longest)).to(offsets)]).unique()
+    numbers, starts = torch.arange(len(pieces) - 1).to(pieces), torch.searchsorted(pieces, offsets).int()
+    return [(indices, pieces, weights), (numbers, starts, weights.new_ones(len(numbers)))]
 
 
 def greedy_colours(neighbors: Tensor, generator: torch.Generator) -> Tensor:

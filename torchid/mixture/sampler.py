@@ -9,7 +9,7 @@ from torchid.distributed import Group, gather_objects, rank, world_size
 from torchid.inputs import check_count
 from torchid.memory import require
 from torchid.mixture.data import Data
-from torchid.mixture.graph import colour_graph
+from torchid.mixture.graph import colour_graph, plain_graph
 from torchid.mixture.model import Model
 from torchid.mixture.run import Draws, Run
 from torchid.mixture.starts import varied_starts
@@ -139,8 +139,12 @@ class Sampler:
 
     def _chains(self, model: Model, n_components: int, labels: Tensor, generator: torch.Generator) -> Chains:
         data = self.data
-        # One component has no labels to draw, and needs no colours.
-        graph = colour_graph(data.neighbors[:, : model.q], generator, colours=n_components > 1)
+        neighbors = data.neighbors[:, : model.q]
+        graph = (
+            colour_graph(neighbors, generator, data.places(self.group))
+            if n_components > 1
+            else plain_graph(neighbors)
+        )
         statistics = data.statistics * (model.n_ratios / data.n_ratios)
         return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator)
 
