@@ -127,7 +127,7 @@ JOBS = [
     Job(
         "Hidalgo, published model, 20,000 points, K = 2, per label update",
         _gaussians(10_000, (4, 5), 2.0),
-        _ours(2, n_sweeps=500, n_chains=4, **PUBLISHED),
+        _ours(2, n_sweeps=500, n_chains=4, init="random", **PUBLISHED),
         {"sktime": _sktime(2, 1)},
         agree=lambda *_: "not compared: the peer makes 2 sweeps",
         target=1500,

@@ -24,7 +24,8 @@ _FEWEST_DRAWS = 4
 _FIRST_UPDATES, _FIRST_DRAWS = 400_000, (100, 250)
 # Below this many labels in all chains together, a sweep's time is the overhead of its calls.
 _FREE_LABELS, _CHAINS = 4000, (4, 16)
-_BYTES_PER_CELL = 24
+# The memory of one label: for each component, and for the bonds of a cluster move.
+_BYTES_PER_COMPONENT, _BYTES_OF_BONDS = 24, 250
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,9 @@ class Sampler:
         data, n_ranks = self.data, world_size(self.group)
         n_chains = self.schedule.n_chains or min(max(_FREE_LABELS // len(segments), _CHAINS[0]), _CHAINS[1])
         numbers = range(rank(self.group), max(n_chains, n_ranks), n_ranks)
-        cells = len(segments) * n_components * len(numbers)
+        n_bytes = len(segments) * len(numbers) * (_BYTES_PER_COMPONENT * n_components + _BYTES_OF_BONDS)
         what = f"{len(numbers):,} chains of {n_components} components on {len(segments):,} points"
-        require(_BYTES_PER_CELL * cells, what, segments.device)
+        require(n_bytes, what, segments.device)
         generator, n_used = self._generator(_shared_seed(self.generator, self.group)), n_used or n_components
         if self.informed:
             labels = varied_starts(segments, data.statistics, data.neighbors, n_used, numbers, generator)
@@ -151,7 +152,8 @@ class Sampler:
     def _run(self, chains: Chains, pivot: Tensor, earlier: Posterior | None) -> Posterior:
         schedule = self.schedule
         burn_in, n_draws = schedule.plan(len(pivot), None if earlier is None else earlier.draws)
-        n_bytes = 8 * n_draws * len(chains.state.flatten()) * 64
+        # The tries of the truncated gamma draws take some 64 numbers for each one recorded.
+        n_bytes = 64 * n_draws * chains.state.nbytes
         require(n_bytes, f"{n_draws:,} draws", pivot.device)
         with progress_bar(schedule.n_sweeps, "Sweeps", self.progress) as bar:
             run = Run(chains, pivot, self.group, bar)

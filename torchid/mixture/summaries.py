@@ -38,7 +38,7 @@ def coclustering(labellings: Tensor) -> Tensor:
     """``(points, points)`` shares of the ``(draws, points)`` labellings that put two points together."""
     n_draws, n_points = labellings.shape
     require(4 * n_points**2, f"The co-clustering matrix of {n_points:,} points", labellings.device)
-    together = torch.zeros(n_points, n_points, device=labellings.device)
+    together = torch.zeros(n_points, n_points, dtype=torch.float32, device=labellings.device)
     for label in labellings.unique():
         members = (labellings == label).float()
         together.addmm_(members.T, members)
