@@ -81,7 +81,9 @@ def test_connected_components_match_scipy(device, n_points, n_edges, seed):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_sweep_never_reads_from_or_leaves_the_device(model):
+def test_sweep_never_reads_from_or_leaves_the_device(model, monkeypatch):
+    # torch 2.11 has no meta kernel for this draw.
+    monkeypatch.setattr(torch, "_standard_gamma", lambda shape, generator: torch.ones_like(shape))
     real = make_chains(model, torch.device("cpu"), n_points=40)
     graph = real.graph
     colours = [
