@@ -39,7 +39,7 @@ def baseline_knn(X, k, n_queries=None):
 
 def baseline_twonn(X):
     log_ratios = baseline_knn(X, 2).log().diff()[:, 0].sort().values[: int(0.9 * len(X))]
-    survival = -torch.log1p(-torch.arange(len(log_ratios), device=X.device) / len(X))
+    survival = -torch.log1p(-torch.arange(1, len(log_ratios) + 1, device=X.device) / len(X))
     return float(log_ratios @ survival / (log_ratios @ log_ratios))
 
 

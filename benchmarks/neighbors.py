@@ -75,7 +75,7 @@ def our_twonn(X):
 
 def twonn_on(search, X):
     log_ratios = np.sort(np.diff(np.log(search(X, 2).astype(float)))[:, 0])[: int(0.9 * len(X))]
-    return log_ratios @ -np.log1p(-np.arange(len(log_ratios)) / len(X)) / (log_ratios @ log_ratios)
+    return log_ratios @ -np.log1p(-np.arange(1, len(log_ratios) + 1) / len(X)) / (log_ratios @ log_ratios)
 
 
 def skdim_twonn(X):
