@@ -134,7 +134,7 @@ JOBS = [
     search("500 distinct rows", repeated, 30_000, 64, 10),
     search("a surface", partial(manifold, dimension=2), 100_000, 10, 10),
     search("d = 6", partial(manifold, dimension=6), 100_000, 10, 10),
-    search("large k", SMOOTH, 10_000, 100, 300),
+    search("large k", SMOOTH, 10_000, 100, 250),
     search("wide", SMOOTH, 1000, 20_000, 10),
     search("cosine", SMOOTH, 20_000, 384, 10, "cosine"),
     search("Manhattan", SMOOTH, 10_000, 64, 10, "manhattan"),
