@@ -275,7 +275,7 @@ def with_cell(value):
         (G, {"mask": np.ones(5)}, "mask must have shape"),
         (G, {"metric": "l7"}, "metric must be one of"),
         (G, {"period": [1, 2]}, "period must be"),
-        (G, {"queries": G[:, :2]}, "queries must have"),
+        (G, {"queries": G[:, :2]}, "queries need"),
         (np.abs(G), {"metric": "precomputed"}, "square"),
         (np.abs(np.corrcoef(G[:9])), {"metric": "precomputed"}, "not similarities"),
         (np.r_[G, 0 * G[:1]], {"metric": "cosine"}, "Row 1000 of X is all zeros"),

@@ -201,7 +201,7 @@ def _check_queries(queries: ArrayLike, points: Tensor, cloud: Cloud) -> Tensor:
         check_points(asking, batched=True, name="queries")
     if asking.shape[:-2] != points.shape[:-2] or asking.shape[-1] != points.shape[-1]:
         raise ValueError(
-            f"queries must have the batch and features of X, {tuple(points.shape)}; got {tuple(asking.shape)}."
+            f"queries need the batch and features of X, {tuple(points.shape)}; got {tuple(asking.shape)}."
         )
     asking = asking.reshape(len(cloud.points), *asking.shape[-2:])
     _check_domain(asking, None, cloud.space, "queries")
