@@ -130,11 +130,11 @@ def _root_cells(adata: Any, group: tuple[str, Any] | None) -> torch.Tensor:
     if group is None:
         if "iroot" not in adata.uns:
             raise ValueError("Give root, as a node or (column of obs, value), or set adata.uns['iroot'].")
-        return torch.tensor([int(adata.uns["iroot"])])
+        return torch.tensor([int(adata.uns["iroot"])], device="cpu")
     column, value = group
     if column not in adata.obs or not (cells := adata.obs[column].isin([value])).any():
         raise ValueError(f"No cell has {value!r} in adata.obs[{column!r}].")
-    return torch.tensor(cells.to_numpy())
+    return torch.tensor(cells.to_numpy(), device="cpu")
 
 
 def _open(

@@ -175,7 +175,7 @@ def _spread(data: Tensor) -> float:
 def _shuffle(points: Tensor, random_state: Seed) -> Tensor:
     """A random order of the rows, the same on every device."""
     generator = make_generator(random_state, torch.device("cpu"))
-    return torch.randperm(len(points), generator=generator).to(points.device)
+    return torch.randperm(len(points), generator=generator, device=generator.device).to(points.device)
 
 
 def _natural_pairs(points: Tensor, rows: Tensor) -> Tensor:

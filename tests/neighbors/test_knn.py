@@ -215,6 +215,12 @@ def test_reduced_matmul_precision_and_autocast(precision, device):
     assert_exact(found, X)
 
 
+def test_the_default_device_is_ignored(backend, device):
+    with torch.device("meta"):
+        found = torchid.knn(G, 3, backend=backend, device=device)
+    assert_exact(found, G)
+
+
 def test_results_follow_the_input_and_nothing_else_changes(device):
     X = W[:200].copy()
     X.flags.writeable = False

@@ -1,5 +1,11 @@
 """Data larger than the budget, and data spread over processes."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +72,15 @@ def test_uneven_and_empty_shards_equal_one_process(run_ranks):
         np.testing.assert_array_equal(np.concatenate([result[name] for result in results]), values, name)
     assert [result["copies"] for result in results] == [63] * 3
     assert [result["sampled"] for result in results] == [25, 0, 25]
+
+
+def test_the_example_runs_under_torchrun():
+    example = Path(__file__).parents[2] / "examples" / "distributed.py"
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", example]
+    path = os.pathsep.join([str(example.parents[1]), os.environ.get("PYTHONPATH", "")])
+    env = {**os.environ, "PYTHONPATH": path}
+    printed = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert float(re.search(r"4500 points have dimension (.*)", printed)[1]) == pytest.approx(2, abs=0.15)
 
 
 def test_a_search_tile_never_reads_the_device():

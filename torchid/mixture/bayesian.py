@@ -155,7 +155,7 @@ class BayesianMixture(MixtureEstimator):
         dimensions, tail = draws.traces["dimensions"].flatten(0, 1), (1 - self.confidence) / 2
         levels, certain = (
             dimensions.new_tensor([0.5, tail, 1 - tail]),
-            torch.eye(dimensions.shape[1]).to(draws.visits),
+            draws.visits.new_ones(dimensions.shape[1]).diag(),
         )
         return point_quantiles(certain, dimensions, levels), point_quantiles(
             draws.probabilities(), dimensions, levels

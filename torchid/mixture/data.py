@@ -51,7 +51,7 @@ class Data:
         if len(self.statistics) <= _CACHED_POINTS:
             return None
         features = self.points[:, :16].to(self.statistics)
-        direction = torch.arange(1, features.shape[1] + 1).to(features).square().sin()
+        direction = torch.arange(1, features.shape[1] + 1, device=features.device).to(features).square().sin()
         return gather_rows(features @ direction, group)
 
     def sample(self, size: int, generator: torch.Generator, group: Group) -> tuple[Tensor, Tensor]:

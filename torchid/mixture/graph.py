@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,8 +90,9 @@ def _ragged_sums(others: Tensor, offsets: Tensor, weights: Tensor) -> list[tuple
     longest = int(offsets.diff().max())
     if longest <= _LONGEST_LIST:
         return [(indices, offsets, weights)]
-    pieces = torch.cat([offsets, torch.arange(0, len(indices), math.isqrt(longest)).to(offsets)]).unique()
-    numbers, starts = torch.arange(len(pieces) - 1).to(pieces), torch.searchsorted(pieces, offsets).int()
+    like: dict[str, Any] = {"dtype": offsets.dtype, "device": offsets.device}
+    pieces = torch.cat([offsets, torch.arange(0, len(indices), math.isqrt(longest), **like)]).unique()
+    numbers, starts = torch.arange(len(pieces) - 1, **like), torch.searchsorted(pieces, offsets).int()
     return [(indices, pieces, weights), (numbers, starts, weights.new_ones(len(numbers)))]
 
 

@@ -49,13 +49,13 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
     def recall(lengths: Tensor, true_lengths: Tensor) -> float:
         return float((lengths <= true_lengths[..., -1:]).double().mean())
 
-    order = torch.randperm(asking.shape[1], generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(asking.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     tuning, measuring = order[:_SAMPLE], order[-_SAMPLE:]
     truth = find_exactly(tuning)[0]
     graph.hnsw.efSearch = max(16, k + 1)
     while recall(find(tuning)[0], truth) < _TARGET_RECALL and graph.hnsw.efSearch < _MAX_EFFORT:
         graph.hnsw.efSearch *= 2
-    parts = [find(rows) for rows in torch.arange(asking.shape[1]).split(2**16)]
+    parts = [find(rows) for rows in torch.arange(asking.shape[1], device="cpu").split(2**16)]
     lengths, indices = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     stranded = lengths[0, :, -1].isinf().nonzero()[:, 0]
     if len(stranded):

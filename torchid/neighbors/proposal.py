@@ -71,7 +71,7 @@ class Direct(Proposer):
 
 def _present(points: Tensor, mask: Tensor | None) -> Tensor:
     """The unmasked rows of one cloud, then the index that stands for a missing hit."""
-    kept = torch.arange(points.shape[1]) if mask is None else mask[0].nonzero()[:, 0]
+    kept = torch.arange(points.shape[1], device="cpu") if mask is None else mask[0].nonzero()[:, 0]
     return torch.nn.functional.pad(kept, (0, 1), value=points.shape[1])
 
 
@@ -117,7 +117,9 @@ class Tree(Proposer):
         # Wrapping a negative coordinate into the box rounds it.
         self._slack = 0.0 if self._box is None else 4 * np.finfo(float).eps * float(self._box.sum())
         # Queries in the tree's own order share its cached nodes.
-        self._order = torch.from_numpy(self._tree.indices) if mask is None else torch.arange(n_points)
+        self._order = (
+            torch.from_numpy(self._tree.indices) if mask is None else torch.arange(n_points, device="cpu")
+        )
 
     def _boxed(self, points: Tensor) -> np.ndarray:
         values = points.numpy().astype(np.float64)
@@ -128,7 +130,7 @@ class Tree(Proposer):
         return values
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        order = self._order if queries is self._points else torch.arange(queries.shape[1])
+        order = self._order if queries is self._points else torch.arange(queries.shape[1], device="cpu")
         for rows in order.split(chunk_rows(16 * count, queries.device)):
             workers = torch.get_num_threads() if len(rows) * count > 4096 else 1
             asking = self._boxed(queries[0].index_select(0, rows))

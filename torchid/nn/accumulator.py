@@ -59,14 +59,18 @@ class DimensionAccumulator:
 
     def _from_all_ranks(self, own: Sample | None, group: Group) -> tuple[Sample | None, float]:
         """Ranks agree on the last key of the sample first, so that only its rows travel."""
-        keys: Tensor = torch.empty(0, dtype=torch.int64) if own is None else own.keys.cpu()
+        keys: Tensor = torch.empty(0, dtype=torch.int64, device="cpu") if own is None else own.keys.cpu()
         every_key, capacities, precisions = zip(
             *gather_objects((keys, self._reservoir.capacity, self._precision), group), strict=True
         )
         merged = Reservoir(min(capacities))
         n_sent = int(torch.isin(keys, torch.cat(every_key).unique()[: merged.capacity]).sum())
         # Indexing copies the rows; a slice would be pickled with all of its storage.
-        sent = None if own is None else Sample(*(column.cpu() for column in own.take(torch.arange(n_sent))))
+        sent = (
+            None
+            if own is None
+            else Sample(*(column.cpu() for column in own.take(torch.arange(n_sent, device=own.keys.device))))
+        )
         for part in gather_objects(sent, group):
             if part is not None:
                 merged.add(part if own is None else Sample(*(column.to(own.keys.device) for column in part)))
