@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.memory import chunk_rows, chunks
+from torchid.memory import budget, chunks
 from torchid.neighbors.screen import Frame
 from torchid.neighbors.select import smallest
 from torchid.neighbors.space import Space
@@ -131,7 +131,8 @@ class Tree(Proposer):
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         order = self._order if queries is self._points else torch.arange(queries.shape[1], device="cpu")
-        for rows in order.split(chunk_rows(16 * count, queries.device)):
+        # Few, large chunks: after each, torch's idle threads spin on the cores that the tree's need.
+        for rows in order.split(max(1, min(budget(queries.device), 2**28) // (128 * count))):
             workers = torch.get_num_threads() if len(rows) * count > 4096 else 1
             asking = self._boxed(queries[0].index_select(0, rows))
             lengths, found = self._tree.query(asking, count, p=self._space.order, workers=workers)

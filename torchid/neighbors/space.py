@@ -10,6 +10,7 @@ from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
 from torchid.memory import chunks
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
+_RUN = 512
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,12 @@ class Space:
         plain = self.metric == "euclidean" and differences.dtype == torch.float32 and differences.is_cpu
         if not plain or differences.requires_grad:
             return self.norm(differences)
-        if differences.shape[-1] <= 1024:
-            lengths = torch.linalg.vector_norm(differences, dim=-1)
-        else:
-            # Unlike a norm, a sum is cascaded, so its error does not grow with the features.
-            lengths = differences.square().sum(-1).sqrt()
+        parts = differences
+        if (whole := differences.shape[-1] // _RUN * _RUN) > _RUN:
+            # A norm's error grows with the number of its terms, so long rows are summed in runs.
+            runs = torch.linalg.vector_norm(differences[..., :whole].unflatten(-1, (-1, _RUN)), dim=-1)
+            parts = torch.cat([runs, differences[..., whole:]], -1)
+        lengths = torch.linalg.vector_norm(parts, dim=-1)
         least, most = map(float, lengths.aminmax())
         if least < 1e-14 or most > 1e18:
             unsafe = (lengths < 1e-14) | (lengths > 1e18)
