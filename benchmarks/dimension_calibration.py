@@ -1,4 +1,4 @@
-"""Writes torchid/dimension/calibration.json from simulations. It takes about seven minutes of one core.
+"""Writes torchid/dimension/calibration.json from simulations. It takes about six minutes of one core.
 
 python -m benchmarks.dimension_calibration
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.dimension_families import WEIGHTS, problem
+from benchmarks.dimension_families import hard_problem, problem, weight
 from benchmarks.dimension_model import Problems, fit
 from torchid import dimension
 from torchid.dimension.evidence import Evidence
@@ -17,7 +17,7 @@ from torchid.dimension.intervals import gride_terms, pareto_misfit
 from torchid.dimension.ratios import ratio_statistic
 from torchid.dimension.recommended import measure
 
-N_PROBLEMS = 6000
+N_PROBLEMS = {problem: 5300, hard_problem: 500}
 DIMENSIONS = (1, 2, 3, 5, 8)
 N_RUNS, N_POINTS, MAX_RANK = 4000, 256, 64
 RANKS = [
@@ -67,14 +67,15 @@ def designs():
 
 def examples():
     """The family, the profile and the dimension of each calibration problem."""
-    for seed in range(N_PROBLEMS):
-        family, X, d = problem(seed)
-        yield family, measure(X, random_state=seed)[2], d
+    for draw, count in N_PROBLEMS.items():
+        for seed in range(count):
+            family, X, d = draw(seed)
+            yield family, measure(X, random_state=seed)[2], d
 
 
 def write(families, profiles, truths):
     """Fit everything, and store it to three decimals."""
-    weights = torch.tensor([WEIGHTS.get(family, 1.0) for family in families])
+    weights = torch.tensor([weight(*pair) for pair in zip(families, truths, strict=True)])
     model = fit(Problems([Evidence.of(profile) for profile in profiles], truths), weights)
     rounded = json.loads(
         json.dumps(designs() | {"estimate": model}), parse_float=lambda x: round(float(x), 3)

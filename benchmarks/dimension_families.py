@@ -7,6 +7,7 @@ networks use neither tanh nor sine, on which the result is evaluated.
 import math
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 from scipy.special import erf, j1
 
 ACTIVATIONS = [
@@ -72,6 +73,18 @@ def network(rng, n, d):
     return x @ rng.normal(size=(width, int(log_uniform(rng, 1.3 * d + 2, max(3 * d, 128)))))
 
 
+def ridges(rng, n, d):
+    """Round latent data through wide layers, whose activation is a random spline."""
+    x = standardized(rng.normal(size=(n, d)) if rng.random() < 0.5 else rng.random((n, d)))
+    width, grid = int(max(2 * d + 2, log_uniform(rng, 48, 256))), np.linspace(-6, 6, 25)
+    for _ in range(rng.integers(1, 3)):
+        wiggles = CubicSpline(np.linspace(-6, 6, 9), rng.normal(size=9), bc_type="natural")
+        activation = CubicSpline(grid, erf(grid / 1.5) + wiggles(grid) * log_uniform(rng, 0.05, 0.8))
+        x = x @ rng.normal(size=(x.shape[1], width)) * log_uniform(rng, 0.8, 1.8) / math.sqrt(x.shape[1])
+        x = standardized(activation(x + rng.normal(size=width) * rng.uniform(0, 0.6)))
+    return x @ rng.normal(size=(width, int(log_uniform(rng, 1.5 * d + 2, max(4 * d, 128)))))
+
+
 def bumps(rng, n, d):
     """The responses of sensors that each see a small part of the latent space."""
     z = latent(rng, n, d)
@@ -126,6 +139,43 @@ def knotted(rng, n, d):
     return (left[:, :, None] * right[:, None]).reshape(n, -1)
 
 
+def quadrics(rng, n_forms, d):
+    forms = rng.normal(size=(n_forms, d, d))
+    return (forms + forms.mT) / math.sqrt(8 * d)
+
+
+def polynomial(rng, n, d):
+    """Random quadratic forms of the latent variables, bent so much that the span may be full and round."""
+    z = rng.normal(size=(n, d)) if rng.random() < 0.5 else latent(rng, n, d)
+    z = z + rng.normal(size=d) * log_uniform(rng, 0.1, 1.5)
+    forms = quadrics(rng, int(log_uniform(rng, 1.3 * d + 2, 4 * d + 2)), d)
+    return np.einsum("nfd,nd->nf", np.tensordot(z, forms, (1, 2)), z)
+
+
+def variety(rng, n, d):
+    """The unit vectors at which several random quadratic forms vanish, found by Newton's method."""
+    forms = quadrics(rng, n_forms := int(rng.integers(1, min(1.3 * d, 12))), d + n_forms + 1)
+    x = rng.normal(size=(n, forms.shape[1]))
+    for _ in range(7):
+        x /= np.linalg.norm(x, axis=1, keepdims=True)
+        slopes = np.tensordot(x, forms, (1, 2))
+        misses = slopes @ x[..., None]
+        x -= (slopes.mT @ np.linalg.solve(slopes @ slopes.mT, misses))[..., 0] / 2
+    return x[abs(misses).max((1, 2)) < 1e-4]
+
+
+def peaks(rng, n, d):
+    """A signal of Lorentzian peaks, of which ``d`` places, heights and widths vary."""
+    per_peak = int(rng.integers(1, min(d, 3) + 1))
+    n_peaks = -(-d // per_peak)
+    z = np.zeros((3 * n_peaks, n, 1))
+    z[:d] = rng.uniform(-1, 1, (d, n, 1))
+    place, height, width = z.reshape(3, n_peaks, n, 1)
+    places = np.arange(n_peaks)[:, None, None] + place * log_uniform(rng, 0.08, 0.4)
+    offsets = (np.arange(-0.5, n_peaks - 0.5, 1 / 16) - places) / log_uniform(rng, 0.12, 0.3)
+    return (np.exp(0.5 * height) / (1 + (offsets / np.exp(0.4 * width)) ** 2)).sum(0)
+
+
 def coiled(rng, n, d):
     """One variable winds round, until the turns come within a few neighbour distances of each other."""
     z = rng.random((n, d))
@@ -154,41 +204,74 @@ def fractal(rng, n, d):
     return x, math.log(n_cells, base)
 
 
+def layered(rng, n, d):
+    """Smooth sheets of dimension ``d``, stacked as a Cantor set and bent, as in a chaotic attractor."""
+    excess = rng.uniform(0.15, 0.75)
+    across = rng.integers(2, size=(n, 20)) @ 2 ** (-np.arange(20) / excess)
+    z = np.column_stack([latent(rng, n, d), standardized(across) * log_uniform(rng, 0.3, 1)])
+    return z + (z @ rng.normal(size=(d + 1, d + 1))) ** 2 * log_uniform(rng, 0.01, 0.1) / d, d + excess
+
+
+# Each family's share of the problems, and its least and greatest dimension.
 FAMILIES = {
-    flat: 0.2,
-    network: 0.34,
-    bumps: 0.04,
-    sparse: 0.11,
-    closed: 0.06,
-    graph: 0.06,
-    product: 0.06,
-    coiled: 0.07,
-    lattice: 0.03,
-    fractal: 0.03,
+    flat: (0.17, 1.5, 300),
+    network: (0.27, 1.5, 64),
+    bumps: (0.03, 1.5, 12),
+    sparse: (0.08, 1.5, 40),
+    closed: (0.05, 1.5, 40),
+    graph: (0.04, 1.5, 40),
+    product: (0.04, 2, 40),
+    knotted: (0.06, 2, 24),
+    polynomial: (0.06, 3, 32),
+    variety: (0.05, 3, 20),
+    peaks: (0.03, 1.5, 16),
+    coiled: (0.05, 1.5, 4),
+    lattice: (0.025, 1.5, 16),
+    fractal: (0.02, 1.5, 4),
+    layered: (0.025, 1, 3),
+}
+# A cube and a product of spheres can look alike. These weights say which is the likelier to be met.
+WEIGHTS = {
+    "flat": 3.5,
+    "ridges": 3,
+    "closed": 1.5,
+    "layered": 1.5,
+    "sparse": 0.6,
+    "variety": 0.5,
+    "knotted": 0.2,
 }
 
 
-# A cube and a product of spheres can look alike. These weights say which is the likelier to be met.
-WEIGHTS = {"flat": 3.0, "sparse": 0.6, "knotted": 0.2}
+def weight(family, dimension):
+    """How much a problem counts. Few curved data sets have many more than 32 dimensions."""
+    rarity = 1 if family in ("flat", "closed") else min(1, 32 / dimension) ** 3
+    return float(WEIGHTS.get(family, 1) * rarity)
 
 
 def problem(seed):
-    """A family's name, ``(points, features)`` data, and their dimension."""
+    """A random family's name, ``(points, features)`` data, and their dimension."""
     rng = np.random.default_rng([seed, 7])
-    family = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
-    family = knotted if seed % 10 == 9 else family
-    n = int(log_uniform(rng, *[(12, 300), (300, 6000), (6000, 30000)][rng.choice(3, p=[0.15, 0.8, 0.05])]))
-    highest = {flat: 300, network: 64, bumps: 12, coiled: 4, knotted: 24, lattice: 16, fractal: 4}.get(
-        family, 40
-    )
-    d = int(log_uniform(rng, 2 if family in (product, knotted) else 1.5, max(3, min(highest, n / 3))))
-    x, dimension = fractal(rng, n, d) if family is fractal else (family(rng, n, d), d)
+    family = rng.choice(list(FAMILIES), p=[share for share, *_ in FAMILIES.values()])
+    n = int(log_uniform(rng, *[(12, 300), (300, 6000), (6000, 30000)][rng.choice(3, p=[0.15, 0.82, 0.03])]))
+    _, lowest, highest = FAMILIES[family]
+    return observed(rng, family, n, int(log_uniform(rng, lowest, max(3, min(highest, n / 3)))))
+
+
+def hard_problem(seed):
+    """The same for data curved in many dimensions, where the answer leans most on the calibration."""
+    rng = np.random.default_rng([seed, 8])
+    return observed(rng, ridges, int(log_uniform(rng, 600, 5000)), int(log_uniform(rng, 8, 56)))
+
+
+def observed(rng, family, n, d):
+    """A family's sample, perhaps embedded in more features, and perhaps noisy or rounded."""
+    x, dimension = family(rng, n, d) if family in (fractal, layered) else (family(rng, n, d), d)
     x = standardized(x)
     if rng.random() < 0.45:
         x = standardized(
             x @ frame(rng, x.shape[1], x.shape[1] + int(log_uniform(rng, 1, 60)) + x.shape[1] // 2)
         )
-    damage = 1 if family in (lattice, fractal) else rng.random()
+    damage = 1 if family in (lattice, fractal, layered) else rng.random()
     if damage < 0.42:
         x = x + rng.normal(size=x.shape) * log_uniform(rng, 0.002, 0.02 if family is coiled else 0.13)
     elif damage < 0.46:

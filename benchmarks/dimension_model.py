@@ -6,15 +6,17 @@ import torch
 from torchid.dimension.posterior import log_density
 
 TERMS = {
-    "bias": """one, sparseness, finer, next, later, later * sparseness, rise, spread * sparseness,
-        spread * spread, stretch, stretch * sparseness, room * sparseness, balance""",
-    "log_width": "one, sparseness, sampling, stretch, room, density, mixing, ties",
-    "fraction": "one, sparseness, room",
-    "whole": """curved, curved * peak, local, local * small, local * contrast, contrast, peak * sampling,
-        linear, linear * rise, cliff, cliff * sparseness, flat, flat * density, flat * ties,
-        thin * sparseness, earlier, earlier * excess, tail, whole_tail, below_span, below_span * curved,
-        below_span * sparseness""",
-    "noise": "one, gap, above, below, plateau, linear, room, following, gap * following",
+    "bias": """one, sparseness, finer * sparseness, next, later, later * sparseness, spread * sparseness,
+        spread * density, narrow, stretch, stretch * sparseness, room * sparseness, beyond * sparseness,
+        deficit, deficit * sparseness, deficit * next, uneven * uneven, even * sampling""",
+    "log_width": "one, sparseness, sampling, stretch, room, density, mixing, uneven, finer, spread, surplus",
+    "fraction": "one, sparseness, room, sampling, between, even",
+    "whole": """curved, curved * peak, curved * linear, contrast, contrast * local, contrast * sampling,
+        contrast * excess, linear, linear * even, linear * thin, cliff, cliff * sparseness, cliff * excess,
+        cliff * low, flat, flat * density, flat * ties, earlier * excess, whole_tail, excess * excess,
+        excess * sparseness, linear * whole_tail, below_span, below_span * ties, below_span * curved,
+        below_span * sparseness, below_span * room, below_span * whole_tail""",
+    "noise": "one, gap, above, below, room, following, gap * following, between",
 }
 # A problem whose noise hides its dimension can cost no more than this likelihood.
 FLOOR = 1e-3

@@ -29,10 +29,12 @@ class _Draws:
         self.generator = make_generator(random_state, _HOST)
 
     def uniform(self, columns: int) -> Tensor:
-        return torch.rand(self.n, columns, generator=self.generator, dtype=torch.float64)
+        return torch.rand(self.n, columns, generator=self.generator, dtype=torch.float64, device=_HOST)
 
     def normal(self, columns: int, rows: int | None = None) -> Tensor:
-        return torch.randn(rows or self.n, columns, generator=self.generator, dtype=torch.float64)
+        return torch.randn(
+            rows or self.n, columns, generator=self.generator, dtype=torch.float64, device=_HOST
+        )
 
     def finish(self, points: Tensor, noise: float, device: Device, dtype: torch.dtype) -> Tensor:
         if check_number(noise, "noise", allow_low=True):
@@ -101,7 +103,7 @@ def _mixture(
         raise ValueError(f"n_points lists {len(sizes)} sizes for {len(dimensions)} dimensions.")
     draws = _Draws(sum(check_count(size, "n_points") for size in sizes), n_features, random_state)
     parts = [draws.normal(check_count(d, "dimensions"), n) for d, n in zip(dimensions, sizes, strict=True)]
-    return draws, parts, torch.repeat_interleave(torch.tensor(sizes))
+    return draws, parts, torch.repeat_interleave(torch.tensor(sizes, device=_HOST))
 
 
 def gaussian_mixture(
@@ -217,7 +219,7 @@ def _roll(draws: _Draws, d: int) -> Tensor:
 
 
 def _cube_surface(draws: _Draws, d: int) -> Tensor:
-    face = torch.arange(draws.n)[:, None] % (2 * d + 2)
+    face = torch.arange(draws.n, device=_HOST)[:, None] % (2 * d + 2)
     return draws.uniform(d + 1).scatter(1, face // 2, (face % 2).double())
 
 

@@ -129,6 +129,27 @@ def test_ties_give_a_fair_answer_or_an_error(fit, name, X, d):
     assert "torchid.estimate" in found if isinstance(found, str) else found == pytest.approx(d, rel=0.25)
 
 
+@pytest.mark.parametrize("name", ALL)
+def test_booleans_are_numbers(fit, name):
+    def answer(X):
+        try:
+            return fit(name, X).dimension_
+        except ValueError as error:
+            return str(error)
+
+    bits = np.random.default_rng(0).random((80, 12)) < 0.5
+    assert answer(bits) == pytest.approx(answer(bits.astype(np.float32)))
+
+
+@pytest.mark.parametrize("shape", [(3000, 80), (60, 300)])
+def test_float32_principal_variances(fit, shape):
+    X = (np.random.default_rng(0).normal(size=shape) * np.geomspace(1, 0.01, shape[1]) + 1000).astype("f4")
+    X[0, 0] += 50
+    expected = np.linalg.eigvalsh(np.cov(X.T.astype(np.float64)))[::-1][: min(shape)]
+    np.testing.assert_allclose(fit("PCA", X).explained_variance_, expected, atol=1e-6 * expected[0])
+    assert fit("PCA", W, rule="max_gap").dimension_ == 5
+
+
 def test_a_variance_beyond_float64_is_refused(fit):
     with pytest.raises(ValueError, match="rescaling"):
         fit("PCA", G * 1e200)

@@ -14,6 +14,7 @@ import torchid
 from benchmarks import dimension_accuracy as accuracy
 from torchid import datasets
 from torchid.dimension import ESTIMATE_K
+from torchid.dimension.flat import gaussian_ratio
 from torchid.dimension.reading import Reading
 from torchid.dimension.recommended import measure
 
@@ -58,6 +59,24 @@ def test_a_fractal_is_not_rounded(estimate):
     result = estimate(gasket)
     assert result.dimension == pytest.approx(np.log2(3), rel=0.08)
     assert result.method == "ratios"
+
+
+def test_a_fractal_with_a_smooth_direction_is_not_rounded(estimate):
+    result = estimate(accuracy.henon(np.random.default_rng(0)))
+    assert result.dimension == pytest.approx(1.26, rel=0.08)
+
+
+def test_strong_curvature_is_not_read_as_the_span(estimate):
+    left, right = np.random.default_rng(0).normal(size=(2, 2500, 6, 2))
+    result = estimate((left @ right.mT).reshape(2500, 36))
+    assert result.interval[0] <= 20 <= result.interval[1]
+    assert result.dimension == pytest.approx(20, rel=0.2)
+
+
+@pytest.mark.parametrize("variances", [np.ones(4), np.ones(40), 1 / np.arange(1, 61)])
+def test_the_flat_yardstick_predicts_a_gaussians_ratios(variances):
+    X = np.random.default_rng(0).normal(size=(2500, len(variances))) * variances**0.5
+    assert gaussian_ratio(variances, 2 / 2500) == pytest.approx(measure(X, 0)[2].ratios[1:4].mean(), rel=0.06)
 
 
 def test_a_thin_tube_is_not_mistaken_for_noise(estimate):
@@ -119,10 +138,12 @@ def test_extreme_features_leave_the_answer_in_its_bracket():
 
 
 def test_bits(estimate):
-    # The corners of a 16-cube lie on a 15-sphere, so either reading is fair.
+    # The corners of a 16-cube lie on a 15-sphere, and their patches are as thin as the sphere's.
     bits = np.random.default_rng(0).integers(2, size=(1000, 16)).astype(bool)
     result = estimate(bits)
     assert result.dimension in (15, 16)
+    assert result.interval[0] <= 16 <= result.interval[1]
+    assert estimate(np.tile(bits[:150], 25)).dimension == estimate(bits[:150]).dimension
     assert estimate(np.tile(bits, 3), metric="hamming").dimension == result.dimension
 
 

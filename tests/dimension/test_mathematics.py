@@ -167,6 +167,13 @@ def test_lattice_metrics_equal_their_matrices(metric, device):
     assert fitted.radii_[1] == np.quantile(np.sort(matrix)[:, 20], 0.5, method="lower")
 
 
+@pytest.mark.parametrize("d", [4, 12, 25])
+def test_danco_finds_a_balls_dimension(device, d):
+    sphere = np.random.default_rng(0).normal(size=(1000, d + 2))
+    ball = sphere[:, 2:] / np.linalg.norm(sphere, axis=1, keepdims=True)
+    assert dimension.DANCo(device=device).fit(ball).dimension_ == pytest.approx(d, rel=0.05)
+
+
 def test_danco_divergence_equals_integration(device):
     data, other = torch.tensor([[5.0, 1.2, 8.0], [7.0, 1.4, 12.0]], dtype=torch.float64, device=device)
     rho, theta = np.linspace(1e-4, 1 - 1e-4, 20001), np.linspace(-np.pi, np.pi, 20001)

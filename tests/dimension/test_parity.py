@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
-from scipy.spatial.distance import pdist
 
 from tests.dimension.record_dadapy import inputs
 from torchid import datasets
@@ -116,10 +114,12 @@ def test_any_estimator_pointwise(peer, X, device):
 
 @pytest.mark.parametrize("d", [4, 12])
 def test_danco(peer, d, device):
-    # The peer's search hardly leaves the whole number that it starts from.
+    # The peer hardly leaves whole numbers, and its mean angle jumps: it reads the 12-cube as 11.0.
     cube = np.random.default_rng(d).random((1000, d)) @ np.eye(d, 2 * d)
     expected = peer.DANCo(ver="DANCoFit").fit(cube).dimension_
-    assert fit(ours.DANCo(), cube, device).dimension_ == pytest.approx(expected, abs=1)
+    found = fit(ours.DANCo(), cube, device).dimension_
+    assert found == pytest.approx(expected, abs=1)
+    assert found == pytest.approx(d, rel=0.05)
 
 
 def test_danco_statistics(peer, X, device):
@@ -165,16 +165,8 @@ def test_dadapy_scales(device):
 
 
 def test_dadapy_binary(device):
-    spins = inputs()["chain"]
-    found, distances = fit(ours.BID(), spins, device), (60 * pdist(spins, "hamming")).round()
-    r, counts = np.unique(distances[distances <= np.median(distances)], return_counts=True)
-
-    def divergence(d0, d1):
-        return stats.entropy(counts, special.binom(d0 + d1 * r, r) / 2 ** (d0 + d1 * r))
-
-    # DADApy's random search stops short of the optimum.
-    assert divergence(found.dimension_, found.slope_) <= divergence(*DADAPY["binary"])
-    assert found.dimension_ == pytest.approx(DADAPY["binary"][0], rel=0.02)
+    found = fit(ours.BID(), inputs()["chain"], device)
+    np.testing.assert_allclose([found.dimension_, found.slope_], DADAPY["binary"], rtol=1e-4)
 
 
 def test_published_line_fits(data_dir, device):

@@ -74,10 +74,10 @@ class BID(DimensionEstimator):
     """The binary intrinsic dimension (Acevedo et al., 2025): how many fair bits lie behind the data.
 
     Features that take two values are read as bits. Repeated rows are kept. DADApy minimises the same
-    divergence by a random search; here it is solved, so the fit is at least as close.
+    divergence by a random search; here it is solved.
 
     Args:
-        quantile: the share of the pairs, nearest first, whose distances are fitted.
+        quantile: the distances that are fitted, nearest first, hold at most this share of the pairs.
         max_queries: count the distances from at most this many points, drawn at random, to all.
 
     Attributes:
@@ -100,12 +100,11 @@ class BID(DimensionEstimator):
         bits = clouds == high
         if not (bits | (clouds == low)).all():
             raise ValueError("BID needs binary features; use Lattice for integers, or torchid.estimate.")
-        order = torch.randperm(
-            bits.shape[1], generator=make_generator(self.random_state, torch.device("cpu"))
-        )
+        generator = make_generator(self.random_state, torch.device("cpu"))
+        order = torch.randperm(bits.shape[1], generator=generator, device=generator.device)
         n_queries = min(check_count(self.max_queries, "max_queries"), bits.shape[1])
         histogram = hamming_histogram(bits[:, order], n_queries)
-        histogram *= histogram.cumsum(-1) - histogram < quantile * histogram.sum(-1, keepdim=True)
+        histogram *= histogram.cumsum(-1) <= quantile * histogram.sum(-1, keepdim=True).double()
         fewest = int((histogram > 0).sum(-1).min())
         if fewest < 3:
             raise ValueError(

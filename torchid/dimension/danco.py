@@ -68,9 +68,8 @@ def _ball(n_points: int, dimension: int, k: int, device: torch.device) -> list[f
     generator = make_generator(dimension, torch.device("cpu"))
     n_balls, n_queries = -(-_REFERENCE_QUERIES // n_points), min(n_points, _REFERENCE_QUERIES)
     # Dropping two coordinates of a uniform point on a sphere leaves a uniform point in a ball.
-    sphere = torch.randn(n_balls, n_points, dimension + 2, generator=generator, dtype=torch.float64).to(
-        device
-    )
+    shape = n_balls, n_points, dimension + 2
+    sphere = torch.randn(shape, generator=generator, dtype=torch.float64, device=generator.device).to(device)
     points = torch.nn.functional.normalize(sphere, dim=-1)[..., 2:].contiguous()
     rows = torch.arange(n_queries, device=device)
     distances, indices = search(points, k + 1, rows=rows)
@@ -102,7 +101,8 @@ class DANCo(NeighborEstimator):
     The data's statistics are compared with those of simulated balls of as many points. scikit-dimension
     simulates every dimension up to the number of features, stops there, and stays close to whole numbers.
     Here a few dimensions around the answer are simulated and remembered for the next fit, and idle features
-    don't change the answer.
+    don't change the answer. Its mean angle, an arctangent, also jumps by pi past a right angle; this one
+    doesn't. The answers can differ by one.
     """
 
     k: int = 10

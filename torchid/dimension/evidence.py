@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from torchid.dimension.flat import gaussian_ratio
 from torchid.dimension.profile import Profile
 
 Features: TypeAlias = dict[str, np.ndarray]
@@ -61,25 +62,49 @@ def _patch(profile: Profile) -> int:
     return int((profile.sizes[:-1] >= min(wanted, profile.sizes[:-1].max())).argmax())
 
 
+def _shortfall(profile: Profile) -> float:
+    """How far the log ratios lie below those of a Gaussian with the cloud's covariance."""
+    variances = np.exp(-profile.gaps[profile.whole, : profile.span].cumsum())
+    share = profile.ranks[profile.usable[0]] / 2 / profile.n_points
+    return np.log(gaussian_ratio(variances, share) / profile.ratios[profile.usable[:3]]).mean()
+
+
+def _between(profile: Profile) -> float:
+    """Up to 1, where the curve stays level away from any whole number, as a fractal's does."""
+    logs = np.log(profile.ratios[profile.usable[:5]])
+    level = np.exp(-(((logs[:2].mean() - logs[-2:].mean()) / 0.15) ** 2)) * (len(logs) > 3)
+    return level * min(abs(logs.mean() - np.log(max(1, round(np.exp(logs.mean()))))) / 0.2, 1)
+
+
 def _cloud_features(profile: Profile) -> Features:
     at, n, patch = profile.usable[0], profile.n_points, _patch(profile)
     ratio, curve = profile.ratios[at], np.log(profile.ratios[profile.usable] / profile.ratios[at])
     local, whole = np.log(profile.participation[[patch, profile.whole]])
+    shortfall, density = _shortfall(profile), profile.density[at] * ratio
     features = {
         "one": 1,
+        "low": 1 / max(ratio, 1),
         # Ratios run low once the dimension is large against the log of the number of points.
         "sparseness": min(np.log1p(ratio / np.log1p(n / profile.ranks[at])), 3.5),
         # How the curve moves: down with edges and noise, up with curvature.
         "finer": np.clip(np.log(profile.ratios[max(at - 1, 0)] / ratio), -0.3, 0.3) * (profile.ties[0] < 0.2),
         "next": np.clip(curve[:3].mean(), -0.3, 0.3),
         "later": np.clip(curve[:5][-2:].mean(), -0.7, 0.4),
-        "rise": min(curve[:6].max(), 0.4),
+        "between": _between(profile),
+        # Against flat data of the same covariance, curved data show fewer dimensions, and noise shows more.
+        "deficit": np.clip(shortfall, 0, 1),
+        "surplus": np.clip(-shortfall, 0, 0.3),
+        # The variance that the ratios can't account for comes from curvature.
+        "beyond": min(profile.tails[profile.whole, min(profile.span, int(2 * ratio))] / 0.2, 1),
         # The directions that a patch fills: beyond the ratios, beyond the stretched cloud, short of the span.
         "spread": np.clip(local - np.log(ratio), -0.5, 1),
+        "narrow": np.clip(np.log(ratio) - local, 0, 1),
         "stretch": np.clip(local - whole, 0, 1),
         "room": np.clip(np.log(profile.span) - local, 0, 1.5),
         # How unevenly the points lie, how one-sided a patch is, and how much points differ in dimension.
-        "density": min(np.log1p(profile.density[at] * ratio), 2),
+        "density": min(np.log1p(density), 2),
+        "uneven": np.log(np.clip(density / 2, 1, 3.3)),
+        "even": -np.log(np.clip(density / 0.8, 0.55, 1)),
         "balance": np.clip(profile.balance[patch], 0.4, 1),
         "mixing": np.log1p(3 * np.clip(profile.mixing[patch], 0, 0.5)),
         "sampling": min(n, 1024) ** -0.5 * 10,
@@ -102,9 +127,6 @@ def _fine_features(profile: Profile, m: np.ndarray) -> Features:
     def best(values: np.ndarray) -> np.ndarray:
         return np.where(shows, values[:-1], 0).max(0, initial=0)
 
-    def mean(values: np.ndarray) -> np.ndarray:
-        return (shows * values[:-1]).sum(0) / np.maximum(shows.sum(0), 1)
-
     # A gap that the patches show and the whole cloud doesn't is a tangent space.
     curved = best(gap - gap[profile.whole]) * inner
     linear = gap[profile.whole].clip(0, 3)
@@ -115,12 +137,10 @@ def _fine_features(profile: Profile, m: np.ndarray) -> Features:
         "excess": np.log(m / profile.ratios[profile.usable[0]]).clip(-0.5, 1.2),
         # A gap in the whole cloud with nothing behind it; "flat" if the patches also fill every direction.
         "cliff": cliff,
-        "tail": np.log1p(mean(profile.tails[:, m]) / 0.01),
         "whole_tail": np.log1p(profile.tails[profile.whole, m] / 0.01),
         # The faces of a flat solid thin its patches by up to about 0.35; curvature does more.
         "thin": (_thinness(profile, m) - 0.35).clip(0),
         "flat": cliff * np.exp(-((unfilled / 0.15) ** 2)),
-        "small": 1 / m,
         "below_span": (m == profile.span - 1) * 1.0,
         "curved": np.log1p(curved / 0.3),
         "linear": linear,
@@ -167,8 +187,6 @@ def _coarse_features(profile: Profile, m: np.ndarray) -> tuple[np.ndarray, Featu
         "gap": gaps[place, columns].clip(0, 3.5),
         "above": excess.min(0).clip(0, 0.9),
         "below": (-excess.min(0)).clip(0, 0.5),
-        "plateau": np.exp(-((excess / 0.25) ** 2)).sum(0).clip(0, 3),
-        "linear": profile.gaps[profile.whole, m].clip(0, 3.5),
         "following": profile.gaps[at[place], m + 1].clip(0, 1) * (m + 1 < profile.span),
     }
     kept = (features["gap"] > 0.5) & (excess.min(0) < 0.9) & (rival < 1.6)

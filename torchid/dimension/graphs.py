@@ -66,7 +66,7 @@ def spanning_forest(first: Tensor, second: Tensor, n_nodes: int) -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class KNNGraph(NeighborEstimator):
-    """The growth of the  ``k``-neighbour graph from ``n / 4`` points to ``n`` (Carter et al., 2010).
+    """The growth of the ``k``-neighbour graph from ``n / 4`` points to ``n`` (Carter et al., 2010).
 
     scikit-dimension bootstraps a few tiny samples and rounds to a whole number. Here the length is averaged
     over all subsamples exactly, so the estimate is not random, and it is not rounded.
@@ -129,7 +129,9 @@ class PH(NeighborEstimator):
         sums = lengths.new_zeros(len(shares), n_clouds, 2)
         for part in chunks(len(shares), 32 * len(lengths), device):
             # Each cloud of a batch gets the same orders of its rows, so that a batch equals a loop.
-            shuffles = torch.stack([torch.randperm(n_rows, generator=generator) for _ in shares[part]])
+            shuffles = torch.stack(
+                [torch.randperm(n_rows, generator=generator, device=generator.device) for _ in shares[part]]
+            )
             shuffles = shuffles.to(device)[:, None].expand(-1, n_clouds, -1)
             early = valid.expand_as(shuffles).gather(2, shuffles).cumsum(2) <= sizes[part, :, None]
             kept = torch.empty_like(early).scatter_(2, shuffles, early).flatten(1)

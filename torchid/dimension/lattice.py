@@ -91,7 +91,8 @@ class Lattice(DimensionEstimator):
         space = Space.checked(self.metric, self.period, points.shape[-1])
         columns = _integer_columns(points.view(-1, *points.shape[-2:]), space)
         n_clouds, _, n_points = columns.shape
-        order = torch.randperm(n_points, generator=make_generator(self.random_state, torch.device("cpu")))
+        generator = make_generator(self.random_state, torch.device("cpu"))
+        order = torch.randperm(n_points, generator=generator, device=generator.device)
         columns = columns[..., order][:, order] if self.metric == "precomputed" else columns[..., order]
         n_queries = min(check_count(self.max_queries, "max_queries"), n_points)
         row_bytes, device = 8 * columns.itemsize * n_clouds * n_points, points.device

@@ -69,10 +69,14 @@ class Patches:
             3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1])
         )
         require(2 * size, f"The geometry of {k:,} neighbours", device)
-        parts = chunks(len(self.centres), size, device)
-        return torch.cat(
-            [function(replace(self, centres=self.centres[p], members=self.members[p])) for p in parts]
-        )
+        # Small results kept between the large temporaries would stop the allocator from reusing their memory.
+        joined = torch.empty(0, device=device)
+        for part in chunks(len(self.centres), size, device):
+            values = function(replace(self, centres=self.centres[part], members=self.members[part]))
+            if not part.start:
+                joined = values.new_empty(len(self.centres), *values.shape[1:])
+            joined[part] = values
+        return joined
 
     def data(self, rows: Tensor) -> Tensor:
         """``(patches, n, features)`` points of ``(patches, n)`` rows, or their distances if precomputed."""

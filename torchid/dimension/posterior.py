@@ -48,8 +48,9 @@ class Posterior:
             head: sum(value * seen.term(head, name) for name, value in terms.items())
             for head, terms in model.items()
         }
-        # Features that are all extreme at once, as no calibration problem's are, must not undo the bracket.
-        centre, width = seen.level + heads["bias"], np.exp(heads["log_width"]).clip(max=_WIDEST)
+        # Features that are all extreme at once, as no calibration problem's are, shrink the correction.
+        doubt = (np.exp(heads["log_width"]) / _WIDEST).clip(1)
+        centre, width = seen.level + heads["bias"] / doubt**2, np.exp(heads["log_width"]) / doubt
         lowest = min(seen.fine[0], np.exp(seen.level[0]) / 1.25)
         spread = np.exp(centre + width * _QUANTILES).clip(lowest, seen.fine[-1])
         whole = heads["whole"] + log_density(seen.fine, centre, width)

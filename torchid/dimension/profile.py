@@ -77,7 +77,9 @@ class Profile:
     def whole(self) -> int:
         """The row that stands for the whole cloud: a patch's, if an outlier or a gulf dwarfs all else."""
         reaching = np.flatnonzero(self.gaps[:, self.span])
-        return int(reaching[-1]) if len(reaching) and self.tails[-1, 1] < 1e-4 else -1
+        # Every absent direction adds its floor to the tail.
+        dwarfed = self.tails[-1, 1] < 1e-4 + _ABSENT * self.sizes[-1]
+        return int(reaching[-1]) if len(reaching) and dwarfed else -1
 
 
 def _distance_summary(rung: Rung) -> tuple[float, ...]:

@@ -79,6 +79,6 @@ class Reading:
         if self.mixed:
             notes.append(
                 "Regions differ in dimension: no one number fits them all, and the interval spans them. "
-                "Hidalgo separates them."
+                "Hidalgo may separate them."
             )
         return notes

@@ -52,37 +52,51 @@ def spectrum_dimension(
     return count.clamp_min(1).to(shares.dtype).masked_fill(shares[..., 0].isnan(), torch.nan)
 
 
-def covariance_spectrum(points: Tensor, mask: Tensor | None, device: torch.device) -> Tensor:
-    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``."""
+def covariance_spectrum(
+    points: Tensor, mask: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``.
+
+    The products are taken in ``dtype``, unless the squares leave its range.
+    """
     n_clouds, n_points, n_features = points.shape
     require(24 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", device)
-    weights = torch.ones(n_clouds, n_points, 1, device=device) if mask is None else mask[..., None].float()
-    count = weights.sum(1, keepdim=True, dtype=torch.float64)
-    # Sums about a point of the data don't cancel, however far the data lie from the origin.
-    origin = points[torch.arange(n_clouds), weights.argmax(1)[:, 0].cpu()][:, None].to(device, torch.float64)
+    count = torch.tensor(n_points, device=device) if mask is None else mask.sum(1)[:, None, None]
+    # Sums about a point amid the data don't cancel, however far the data or an outlier lie from the origin.
+    if mask is None:
+        origin = points[:, :: -(-n_points // 15)].to(device, dtype).median(1, keepdim=True).values
+    else:
+        first = mask.byte().argmax(1).to(points.device)
+        origin = points.take_along_dim(first[:, None, None], 1).to(device, dtype)
 
-    def shifted(rows: slice) -> Tensor:
-        part = points[:, rows].to(device) - origin
-        return part if mask is None else part.mul_(weights[:, rows])
+    def shifted(rows: slice, centre: Tensor) -> Tensor:
+        part = points[:, rows].to(device, dtype) - centre
+        return part if mask is None else part.mul_(mask[:, rows, None])
 
     if n_features > n_points:
-        vectors = shifted(slice(None))
-        vectors -= weights * vectors.sum(1, keepdim=True) / count
-        scatter = vectors @ vectors.mT
+        vectors = shifted(slice(None), origin + shifted(slice(None), origin).sum(1, keepdim=True) / count)
+        scatter = vectors.new_zeros(n_clouds, n_points, n_points).baddbmm_(vectors, vectors.mT).double()
     else:
-        sums, scatter = torch.zeros_like(origin), origin.new_zeros(n_clouds, n_features, n_features)
-        for rows in chunks(n_points, 32 * n_clouds * n_features, device):
-            part = shifted(rows)
+        scatter = origin.new_zeros(n_clouds, n_features, n_features, dtype=torch.float64)
+        sums, product = torch.zeros_like(scatter[:, :1]), torch.zeros_like(scatter, dtype=dtype)
+        # Only the lower triangle is read, so a block of the upper one is left out.
+        half = n_features // 2 * (n_features >= 64)
+        for rows in chunks(n_points, 2 * dtype.itemsize * n_clouds * n_features, device):
+            part = shifted(rows, origin)
             sums += part.sum(1, keepdim=True)
-            scatter.baddbmm_(part.mT, part)
+            product[:, :half, :half].baddbmm_(part[..., :half].mT, part[..., :half], beta=0)
+            product[:, half:].baddbmm_(part[..., half:].mT, part, beta=0)
+            scatter += product
         scatter -= sums.mT * sums / count
-    spread = scatter.diagonal(0, 1, 2).sum(1)
-    if not ((spread > 0) & (spread < torch.inf)).all():
-        raise ValueError(
-            f"The variance of X, with n_samples={n_points}, is zero or beyond float64: its rows are all "
-            "equal, or it needs rescaling."
-        )
-    return eigenvalues(scatter) / (count[:, 0] - 1)
+    spread, limits = scatter.diagonal(0, 1, 2).sum(1), torch.finfo(dtype)
+    if ((spread > n_points * limits.tiny / limits.eps) & (spread < limits.max)).all():
+        return eigenvalues(scatter) / (count.view(-1, 1) - 1)
+    if dtype != torch.float64:
+        return covariance_spectrum(points, mask, device)
+    raise ValueError(
+        f"The variance of X, with n_samples={n_points}, is zero or beyond float64: its rows are all "
+        "equal, or it needs rescaling."
+    )
 
 
 def _check_rule(rule: str, threshold: float | None) -> None:
@@ -120,7 +134,12 @@ class PCA(DimensionEstimator):
         _check_rule(self.rule, self.threshold)
         data, mask = (X.points, X.mask if mask is None else mask) if isinstance(X, Neighbors) else (X, mask)
         points, cloud = open_cloud(data, "euclidean", None, mask, self.device, "auto", None)
-        spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device).view(*points.shape[:-2], -1)
+        # On the CPU float32 halves the time. Of the rules only "max_gap" reads the eigenvalues that it blurs.
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        plain = cloud.device.type == "cpu" and precision in ("none", "ieee") and cloud.mask is None
+        dtype = cloud.dtype if plain and self.rule != "max_gap" else torch.float64
+        spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device, dtype)
+        spectrum = spectrum.view(*points.shape[:-2], -1)
         dimension = spectrum_dimension(spectrum, self.rule, self.threshold)
         return self._publish(X, points, {"dimension": dimension, "explained_variance": spectrum.clamp_min(0)})
 

@@ -95,10 +95,10 @@ def distance_matrix(cloud: Cloud) -> Tensor:
     sample = (rows if cloud.mask is None else rows[cloud.mask[0]])[:15].to(points.device)
     # About a median, far from the origin and from outliers, the products don't cancel.
     centre = points[sample].to(device, torch.float64).median(0).values
-    unit = float((points[sample].to(device) - centre).abs().max()) or 1.0
+    unit = float((points[sample].to(device, torch.float64) - centre).abs().max()) or 1.0
     gram = centre.new_zeros(len(points), len(points))
     for part in chunks(points.shape[1], 8 * min(len(points), 1024), device):
-        offsets = (points[:, part].to(device) - centre[part]).div_(unit)
+        offsets = (points[:, part].to(device, torch.float64) - centre[part]).div_(unit)
         gram.addmm_(offsets, offsets.T)
     sums = gram.diagonal() + gram.diagonal()[:, None]
     squares = sums.sub(gram, alpha=2)
@@ -109,11 +109,11 @@ def survey(hood: Neighborhood, generator: torch.Generator) -> tuple[list[Rung], 
     """One cloud's rungs, at ranks that double, and the spectrum of a sample of the whole cloud."""
     n_points, device = int(hood.n_points), hood.distances.device
     patches = Patches.of(hood)
-    order = torch.randperm(len(patches.centres), generator=generator).to(device)
+    order = torch.randperm(len(patches.centres), generator=generator, device=generator.device).to(device)
     patches = replace(patches, centres=patches.centres[order], members=patches.members[order])
     rungs = _rungs(patches, hood.distances[order], 1, 0)
 
-    rows = torch.randperm(n_points, generator=generator).to(device)
+    rows = torch.randperm(n_points, generator=generator, device=generator.device).to(device)
     rows = rows if hood.kept is None else hood.kept[rows]
     size = n_points // _THINNING
     while size > ESTIMATE_K:
