@@ -235,7 +235,7 @@ WEIGHTS = {
     "flat": 3.5,
     "ridges": 3,
     "closed": 1.5,
-    "layered": 1.5,
+    "coiled": 2,
     "sparse": 0.6,
     "variety": 0.5,
     "knotted": 0.2,

@@ -10,7 +10,7 @@ TERMS = {
         spread * density, narrow, stretch, stretch * sparseness, room * sparseness, beyond * sparseness,
         deficit, deficit * sparseness, deficit * next, uneven * uneven, even * sampling""",
     "log_width": "one, sparseness, sampling, stretch, room, density, mixing, uneven, finer, spread, surplus",
-    "fraction": "one, sparseness, room, sampling, between, even",
+    "fraction": "one, sparseness, room, sampling, between, even, between * low",
     "whole": """curved, curved * peak, curved * linear, contrast, contrast * local, contrast * sampling,
         contrast * excess, linear, linear * even, linear * thin, cliff, cliff * sparseness, cliff * excess,
         cliff * low, flat, flat * density, flat * ties, earlier * excess, whole_tail, excess * excess,

@@ -150,6 +150,12 @@ def test_float32_principal_variances(fit, shape):
     assert fit("PCA", W, rule="max_gap").dimension_ == 5
 
 
+def test_copies_do_not_drag_bid(device):
+    bits = np.random.default_rng(0).random((1000, 64)) < 0.5
+    found = dimension.BID(device=device).fit(bits[np.r_[0:1000, 0:200]]).dimension_
+    assert found == pytest.approx(64, rel=0.03)
+
+
 def test_a_variance_beyond_float64_is_refused(fit):
     with pytest.raises(ValueError, match="rescaling"):
         fit("PCA", G * 1e200)

@@ -73,11 +73,12 @@ def binary_dimension(histogram: Tensor) -> tuple[Tensor, Tensor]:
 class BID(DimensionEstimator):
     """The binary intrinsic dimension (Acevedo et al., 2025): how many fair bits lie behind the data.
 
-    Features that take two values are read as bits. Repeated rows are kept. DADApy minimises the same
-    divergence by a random search; here it is solved.
+    Features that take two values are read as bits. DADApy minimises the same divergence by a random search;
+    here it is solved, and pairs of equal rows are left out of the fit.
 
     Args:
-        quantile: the distances that are fitted, nearest first, hold at most this share of the pairs.
+        quantile: the distances that are fitted, nearest first, hold at most this share of the pairs,
+            unless that leaves fewer than three.
         max_queries: count the distances from at most this many points, drawn at random, to all.
 
     Attributes:
@@ -104,12 +105,14 @@ class BID(DimensionEstimator):
         order = torch.randperm(bits.shape[1], generator=generator, device=generator.device)
         n_queries = min(check_count(self.max_queries, "max_queries"), bits.shape[1])
         histogram = hamming_histogram(bits[:, order], n_queries)
-        histogram *= histogram.cumsum(-1) <= quantile * histogram.sum(-1, keepdim=True).double()
+        near = histogram.cumsum(-1) <= quantile * histogram.sum(-1, keepdim=True).double()
+        # Copies would put weight where the law has next to none, and drag the fit.
+        histogram[:, 0] = 0
+        histogram *= near | ((histogram > 0).cumsum(-1) <= 3)
         fewest = int((histogram > 0).sum(-1).min())
         if fewest < 3:
             raise ValueError(
-                f"BID needs 3 different distances below its quantile, but n_samples={bits.shape[1]} give "
-                f"{fewest}. Raise quantile."
+                f"BID needs 3 different distances above 0, but n_samples={bits.shape[1]} give {fewest}."
             )
         dimension, slope = (values.view(points.shape[:-2]) for values in binary_dimension(histogram))
         return self._publish(X, points, {"dimension": dimension, "slope": slope})
