@@ -34,14 +34,15 @@ def first_copies(
     judge. Exact copies are reported alone, since they hide the gaps around them: call again without them.
     Returns None if no row is even suspect.
     """
+    # Where a group has more members than there are neighbours here, all of them lie before its gap.
+    farthest = lengths[..., -1].where(valid, math.inf)
+    crowded = farthest < _extent(cloud) / (2 * _GAP)
+    if not bool(total(((_GAP * lengths[..., 0] <= farthest) & valid | crowded).sum(), cloud.group)):
+        return None
     own = rows + cloud.offset
     exact = valid & (lengths[..., 0] == 0)
-    gapped = valid & (lengths[..., 1:] > _GAP * lengths[..., :-1]).logical_and_(
-        lengths[..., 1:].isfinite()
-    ).any(-1)
-    # Where a group has more members than there are neighbours here, all of them lie before its gap.
-    farthest = lengths[..., -1].masked_fill(~valid, math.inf)
-    crowded = farthest < _extent(cloud) / (2 * _GAP)
+    gaps = (lengths[..., 1:] > _GAP * lengths[..., :-1]) & lengths[..., 1:].isfinite()
+    gapped = valid & gaps.any(-1)
     any_exact, any_gapped, any_crowded = total(
         torch.stack([exact, gapped, crowded]).sum((1, 2)), cloud.group
     ).tolist()

@@ -26,7 +26,8 @@ def merge_copies(
     n_clouds, n_rows, _ = cloud.points.shape
     rows = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1) if sample is None else sample
     lengths, indices = cloud.neighbors(k, sample) if found is None else (take_rows(x, rows) for x in found)
-    doubtful, fresh = torch.zeros_like(rows, dtype=torch.bool), found is None
+    doubtful: Tensor | None = None
+    fresh = found is None
     while True:
         valid = cloud.present(rows)
         if not fresh and cloud.mask is not None:
@@ -35,14 +36,15 @@ def merge_copies(
             if any(gather_objects(stale.numel(), cloud.group)):
                 at = torch.arange(n_clouds, device=cloud.device)[:, None], stale
                 lengths[at], indices[at] = cloud.neighbors(k, rows.gather(1, stale))
-        copies, own = first_copies(cloud, rows, lengths, indices, valid & ~doubtful), rows + cloud.offset
+        valid = valid if doubtful is None else valid & ~doubtful
+        copies, own = first_copies(cloud, rows, lengths, indices, valid), rows + cloud.offset
         if copies is None or not bool(total((copies != own).sum(), cloud.group)):
-            return cloud, original, lengths, indices, valid & ~doubtful
+            return cloud, original, lengths, indices, valid
         progress = bool(total((copies < own).sum(), cloud.group))
         original = original.scatter_reduce(1, rows, copies, "amin")
         if sample is not None or not progress:
             # A row's later copies mask themselves, unless they were not sampled or do not agree.
-            doubtful |= copies > own
+            doubtful = copies > own if doubtful is None else doubtful | (copies > own)
         cloud, fresh = without_copies(cloud, original), False
 
 

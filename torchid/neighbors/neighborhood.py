@@ -99,7 +99,7 @@ def neighborhood(
     source, cloud = open_cloud(X, metric, period, mask, device, "auto", process_group)
     n_clouds, n_rows, _ = cloud.points.shape
     n_input = count_points(cloud)
-    _check_enough(n_input, n_input, min_k or k)
+    fewest = _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
     found = None
     if known is not None and known.distances.shape[-1] >= width:
@@ -128,10 +128,13 @@ def neighborhood(
         cloud, original, lengths, indices, _ = merge_copies(cloud, original, None, width, found)
         valid = cloud.present(rows)
 
-    n_points = count_points(cloud)
-    k = min(k, _check_enough(n_points, n_input, min_k or k) - 1)
+    n_points = n_input
+    if cloud.mask is not None:
+        n_points = count_points(cloud)
+        fewest = _check_enough(n_points, n_input, min_k or k)
+    k = min(k, fewest - 1)
     lengths, indices = lengths[..., :k], indices[..., :k]
-    check_finite(lengths, ~valid[..., None], process_group)
+    check_finite(lengths, None if cloud.mask is None else ~valid[..., None], process_group)
     if metric == "precomputed" and bool((lengths[valid] == 0).any()):
         raise ValueError(
             "The precomputed distances are not symmetric: a 0 between two rows holds one way only."

@@ -118,7 +118,9 @@ class Tree(Proposer):
         self._slack = 0.0 if self._box is None else 4 * np.finfo(float).eps * float(self._box.sum())
         # Queries in the tree's own order share its cached nodes.
         self._order = (
-            torch.from_numpy(self._tree.indices) if mask is None else torch.arange(n_points, device="cpu")
+            torch.from_numpy(self._tree.indices.copy())
+            if mask is None
+            else torch.arange(n_points, device="cpu")
         )
 
     def _boxed(self, points: Tensor) -> np.ndarray:

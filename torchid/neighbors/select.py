@@ -8,14 +8,14 @@ from torch import Tensor
 COLUMN_MULTIPLE = 64
 """`smallest` is fastest on rows whose length is a multiple of this."""
 
-# Integers compare several times faster, and floats that aren't negative are ordered like their bits.
+# The CPU compares integers several times faster, and floats that aren't negative sort like their bits.
 _BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
 _DOUBLED = {torch.int16: torch.int32, torch.int32: torch.int64}
 
 
 def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` smallest of each row, ascending, and their columns. Negative scores come in any order."""
-    keys = scores.view(_BITS.get(scores.dtype, scores.dtype))
+    keys = scores.view(_BITS[scores.dtype]) if scores.is_cpu and scores.dtype in _BITS else scores
     n_columns = scores.shape[-1]
     size = math.gcd(n_columns, COLUMN_MULTIPLE, 2 ** int(math.log2(max(1, n_columns / count)) / 2))
     if size < 4:
