@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
@@ -67,6 +68,14 @@ def test_a_clone_at_the_end_of_a_pipeline_of_frames(name, device):
         answer(pipeline[-1]), answer(estimator.fit(data_for(name)[:, ::-1])), atol=1e-9
     )
     assert not hasattr(clone(estimator), "n_features_in_")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_torch_defaults_do_not_reach_a_fit(name):
+    """A tensor made without a device lands on the default one, which here holds no numbers."""
+    expected = answer(small(name).fit(data_for(name)))
+    with torch.device("meta"), torch.autocast("cpu"):
+        np.testing.assert_array_equal(answer(small(name).fit(data_for(name))), expected)
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
