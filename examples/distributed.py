@@ -32,4 +32,5 @@ if rank == 0:
     print(f"{int(twonn.n_points_)} points have dimension {twonn.dimension_:.2f}")
     print(f"{elsewhere:.0%} of rank 0's neighbours are held by other ranks")
     print(f"the map's energy is {surface.energy_:.4f}")
+del group  # so that its threads end before the interpreter does
 dist.destroy_process_group()

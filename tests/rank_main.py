@@ -1,6 +1,7 @@
 """One rank of the `run_ranks` fixture."""
 
 import datetime
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -20,3 +21,5 @@ result = function(rank, dist.group.WORLD, *args)
 dist.barrier()
 dist.destroy_process_group()
 (folder / f"result{rank}").write_bytes(pickle.dumps(result))
+# DistributedDataParallel keeps the group alive, and a gloo thread that wakes in shutdown aborts the process.
+os._exit(0)
