@@ -43,6 +43,11 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def first_row(n_rows: int, group: Group) -> int:
+    """Where this rank's ``n_rows`` start in the result of `gather_rows`."""
+    return sum(gather_objects(n_rows, group)[: rank(group)])
+
+
 def gather_rows(rows: Tensor, group: Group) -> Tensor:
     """Every rank's rows, joined in rank order. Ranks may hold different numbers, or none."""
     if group is None:
@@ -72,7 +77,7 @@ def together(group: Group) -> Iterator[None]:
 
 
 def ring(rows: Tensor, group: Group) -> Iterator[tuple[int, Tensor]]:
-    """Each rank's rows in turn, with their owner, passed round so that a rank holds two shards at most."""
+    """Each rank's rows in turn, with their owner, passed round so that a rank holds two others at most."""
     me, sizes = rank(group), gather_objects(len(rows), group)
     yield me, rows
     for step in range(1, len(sizes)):

@@ -16,6 +16,7 @@ from torchid.distributed import Group
 from torchid.inputs import check_count, check_number
 from torchid.memory import chunks
 from torchid.neighbors import Neighborhood
+from torchid.neighbors.merging import tree_roots
 
 _SIZES = 8
 _TREE_NEIGHBORS = 24
@@ -56,8 +57,7 @@ def spanning_forest(first: Tensor, second: Tensor, n_nodes: int) -> Tensor:
         # Two components that chose each other share one edge; the lower becomes the root.
         parents = nodes.where((parents[parents] == nodes) & (nodes < parents), parents)
         chosen.append(positions[edge[parents != nodes]])
-        while not torch.equal(ancestors := parents[parents], parents):
-            parents = ancestors
+        parents = tree_roots(parents)
         first, second = parents.index_select(0, first), parents.index_select(0, second)
         outgoing = (first != second).nonzero()[:, 0]
         first, second, positions = (values.index_select(0, outgoing) for values in (first, second, positions))

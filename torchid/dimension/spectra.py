@@ -13,6 +13,7 @@ from torchid.inputs import ArrayLike, Device, check_choice, check_number
 from torchid.memory import chunks, require
 from torchid.neighbors import Neighborhood, Neighbors
 from torchid.neighbors.api import open_cloud
+from torchid.neighbors.screen import full_float32
 
 RULES = ("fukunaga_olsen", "variance", "max_gap", "kaiser", "broken_stick", "fan", "participation_ratio")
 # Eigenvalues this far below the largest are rounding error of float32 data.
@@ -135,8 +136,7 @@ class PCA(DimensionEstimator):
         data, mask = (X.points, X.mask if mask is None else mask) if isinstance(X, Neighbors) else (X, mask)
         points, cloud = open_cloud(data, "euclidean", None, mask, self.device, "auto", None)
         # On the CPU float32 halves the time. Of the rules only "max_gap" reads the eigenvalues that it blurs.
-        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-        plain = cloud.device.type == "cpu" and precision in ("none", "ieee") and cloud.mask is None
+        plain = cloud.device.type == "cpu" and full_float32() and cloud.mask is None
         dtype = cloud.dtype if plain and self.rule != "max_gap" else torch.float64
         spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device, dtype)
         spectrum = spectrum.view(*points.shape[:-2], -1)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.ratios import spacings
-from torchid.mixture.data import take_points
 from torchid.mixture.graph import connected_components, edge_list
 from torchid.mixture.model import N_RATIOS, design_effect
 from torchid.neighbors import Space, search
+from torchid.neighbors.space import take_points
 
 FEWEST_POINTS = N_RATIOS + 4
 """In a smaller segment the ratios would reach outside it."""

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from torchid.dimension.base import check_ties
 from torchid.dimension.ratios import ratio_statistic
-from torchid.distributed import Group, gather_objects, gather_rows, rank
+from torchid.distributed import Group, first_row, gather_rows
 from torchid.inputs import ArrayLike, Device, as_points, as_tensor, check_count, float_type
 from torchid.mixture.model import N_RATIOS
 from torchid.neighbors import Neighbors, Space, knn, neighborhood, search
+from torchid.neighbors.space import take_points
 
 # In few points, more ratios would reach across much of the data and read too low a dimension.
 _POINTS_PER_RATIO = 16
@@ -59,7 +60,7 @@ class Data:
         device = self.statistics.device
         rows = torch.randperm(len(self.statistics), generator=generator, device=device)[:size]
         rows = gather_rows(rows[None], group)[0]
-        local = rows - sum(gather_objects(len(self.points), group)[: rank(group)])
+        local = rows - first_row(len(self.points), group)
         own = ((local >= 0) & (local < len(self.points))).nonzero()[:, 0]
         points = take_points(self.points, local[own].to(self.points.device), self.space)
         points = gather_rows(points.to(device, float_type(points.dtype)), group)
@@ -88,11 +89,6 @@ class Data:
         found = knn(self.points, k, metric, queries=X, period=period, device=device, process_group=group)
         lengths = as_tensor(found.distances).detach().to(device, torch.float64)
         return self.space.to_lengths(lengths), found.indices.to(device)
-
-
-def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
-    """Some of the points, or the distances among them."""
-    return points[rows[:, None], rows] if space.metric == "precomputed" else points[rows]
 
 
 def read_data(

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from torchid.neighbors.merging import tree_roots
+
 # A GPU adds up one point's neighbours in one thread, so longer lists than this are summed in pieces.
 _LONGEST_LIST = 64
 
@@ -133,8 +135,7 @@ def connected_components(tails: Tensor, heads: Tensor, n_points: int) -> Tensor:
     if len(tails) == 0:
         return parent
     parent.scatter_reduce_(0, torch.maximum(tails, heads), torch.minimum(tails, heads), "amin")
-    while not torch.equal(jumped := parent.index_select(0, parent), parent):
-        parent = jumped
+    parent = tree_roots(parent)
     # Each tree becomes one point of a smaller graph.
     roots = (parent == torch.arange(n_points, device=tails.device)).cumsum(0)
     tree = roots.index_select(0, parent) - 1

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from torchid.dimension.ratios import ratio_statistic
 from torchid.mixture.alone import FEWEST_POINTS, differ_alone
-from torchid.mixture.data import take_points
 from torchid.mixture.graph import colour_graph, edge_list, segment_sums
 from torchid.mixture.model import N_RATIOS, POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.moves import flip_clusters
@@ -22,6 +21,7 @@ from torchid.mixture.priors import DimensionPrior
 from torchid.mixture.starts import split_segments
 from torchid.mixture.sweep import Chains
 from torchid.neighbors import Space, search
+from torchid.neighbors.space import take_points
 from torchid.replay import Replay
 
 # Each candidate cuts every segment so far into some pieces, by the statistic smoothed over some steps.

@@ -68,7 +68,7 @@ def knn(
 ) -> Neighbors:
     """The ``k`` nearest neighbours of every point, itself excluded. Duplicate rows are not merged.
 
-    Distances equal those of float64 brute force, rounded to the data's precision, whatever the back end.
+    Distances equal those of float64 brute force to 1e-5 relative, whatever the back end.
     They carry a gradient if ``X`` or ``queries`` does.
 
     Args:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchid.memory import budget
 from torchid.neighbors.proposal import Direct, FaissManhattan, Proposer, Tree
 from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
-from torchid.neighbors.screen import Products
+from torchid.neighbors.screen import Products, full_float32
 from torchid.neighbors.space import Space
 from torchid.neighbors.tiles import Tiles
 
@@ -110,7 +110,7 @@ def _screens(
         return [(torch.float16, torch_scan), *exact]
     if backend == "faiss":
         return [(torch.float32, faiss_scan), *exact]
-    if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
+    if full_float32():
         exact.insert(0, (torch.float32, torch_scan))
     if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
         # Its sums are float32 already, so what defeats it mostly defeats float32 too.

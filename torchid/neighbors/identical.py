@@ -9,6 +9,11 @@ from torchid.neighbors.space import take_rows
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
+def as_words(values: Tensor) -> Tensor:
+    """The bits of any tensor as a flat run of integers, for hashing."""
+    return values.detach().reshape(-1).contiguous().view(_WORDS[values.itemsize])
+
+
 def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """For ``(batch, points, features)``: each row's first copy, and how many copies precede it.
 
@@ -24,7 +29,7 @@ def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]
     for rows in parts:
         # Adding 0 turns -0.0 into 0.0.
         block = points[:, rows] + 0 if points.is_floating_point() else points[:, rows]
-        words = block.reshape(-1).view(_WORDS[points.itemsize]).view(*hashes[:, rows].shape, -1)
+        words = as_words(block).view(*hashes[:, rows].shape, -1)
         hashes[:, rows] = (words * weights[: words.shape[-1]]).sum(-1)
     position = torch.arange(n_points, device=device).expand(n_clouds, -1)
     if mask is not None:

@@ -58,7 +58,11 @@ def without_copies(cloud: Cloud, original: Tensor) -> Cloud:
 
 def roots(original: Tensor, cloud: Cloud) -> Tensor:
     """Follow each row's original until it is a row that was kept."""
-    parents = gather_rows(original.T, cloud.group).T
-    while not torch.equal(ancestors := parents.gather(1, parents), parents):
+    return tree_roots(gather_rows(original.T, cloud.group).T).gather(1, original)
+
+
+def tree_roots(parents: Tensor) -> Tensor:
+    """Each node's root in a forest of ``(..., nodes)`` parents, in which a root is its own parent."""
+    while not torch.equal(ancestors := parents.gather(-1, parents), parents):
         parents = ancestors
-    return parents.gather(1, original)
+    return parents

@@ -12,7 +12,7 @@ from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cl
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.identical import identical_rows
 from torchid.neighbors.merging import merge_copies, roots, without_copies
-from torchid.neighbors.space import Space
+from torchid.neighbors.space import Space, take_points
 from torchid.sampling import make_generator
 
 # From this size on, hashing the rows costs nothing beside a search that their copies would slow down.
@@ -54,8 +54,7 @@ class Neighborhood:
         """``(..., n, features)`` distinct rows, as floats on the device. Each use may copy them."""
         points = self.source.detach()
         if self.kept is not None:
-            kept = self.kept.to(points.device)
-            points = points[kept][:, kept] if self.space.metric == "precomputed" else points[kept]
+            points = take_points(points, self.kept.to(points.device), self.space)
         return points.to(self.distances.device, float_type(points.dtype))
 
     def per_input(self, values: Tensor) -> Tensor:

@@ -139,6 +139,11 @@ def _underflow(dtype: torch.dtype, n_features: int) -> float:
     return step * math.sqrt(n_features)
 
 
+def full_float32() -> bool:
+    """Whether the user's settings leave float32 matrix products on the CPU at full precision."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+
+
 class Products:
     """Scores of facing rows against table rows, summed in float32 or better."""
 

@@ -133,6 +133,11 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     return values[torch.arange(len(values), device=values.device)[:, None], rows.to(values.device)]
 
 
+def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
+    """Some of one cloud's points, or the distances among them."""
+    return points[rows[:, None], rows] if space.metric == "precomputed" else points[rows]
+
+
 def flagged_rows(flags: Tensor) -> Tensor:
     """``(batch, m)`` rows that include all flagged ones; a cloud with fewer is padded with its others."""
     if len(flags) == 1:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
-from torchid.distributed import Group, gather_objects, gather_rows, rank, together, world_size
+from torchid.distributed import Group, first_row, gather_rows, together, world_size
 from torchid.inputs import check_choice, check_count, check_number, check_points, float_type
 from torchid.nn.distances import distinct_distances
 
@@ -222,7 +222,7 @@ def _all_ranks(Z: Tensor, mask: Tensor | None, group: Group) -> tuple[Tensor, Te
     with together(group):
         Z, mask = _checked(Z, mask)
     check_points(Z, name="Z", group=group)
-    start = sum(gather_objects(len(Z), group)[: rank(group)])
+    start = first_row(len(Z), group)
     own, everyone = slice(start, start + len(Z)), gather_rows(Z, group)
     # DistributedDataParallel averages the ranks' gradients, where these should add up.
     everyone[own] = Z.detach() + world_size(group) * (Z - Z.detach())

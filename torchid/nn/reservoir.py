@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchid.neighbors.identical import as_words
+
 NO_ROW = 2**63 - 1
 """The key of a row that is to be left out."""
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def scramble(values: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ def scramble(values: Tensor) -> Tensor:
 def fingerprints(values: Tensor, mask: Tensor | None = None) -> Tensor:
     """``(rows,)`` hashes of the bits of ``(rows, ...)``, or of just the ``(rows, tokens)`` in a mask."""
     n_tokens = 1 if mask is None else mask.shape[1]
-    words = values.detach().reshape(-1).contiguous().view(_WORDS[values.itemsize])
+    words = as_words(values)
     words = words.view(len(values), n_tokens, len(words) // max(1, len(values) * n_tokens))
     tokens = (words * scramble(torch.arange(words.shape[-1], device=values.device))).sum(-1)
     if mask is None:
