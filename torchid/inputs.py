@@ -73,6 +73,14 @@ def as_tensor(X: ArrayLike, name: str = "X") -> Tensor:
         return torch.from_numpy(array)
 
 
+def as_mask(mask: ArrayLike, points: Tensor) -> Tensor:
+    """One boolean for each row of ``points``, on their device."""
+    present = as_tensor(mask, "mask")
+    if present.shape != points.shape[:-1]:
+        raise ValueError(f"mask must have shape {tuple(points.shape[:-1])}; got {tuple(present.shape)}.")
+    return present.to(points.device, torch.bool)
+
+
 def _frame_values(frame: Any, name: str) -> np.ndarray:
     other = frame.select_dtypes(exclude=["number", "bool", "boolean"]).columns
     if len(other):

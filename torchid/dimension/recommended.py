@@ -10,7 +10,7 @@ from torchid.dimension.profile import Profile
 from torchid.dimension.reading import Reading
 from torchid.dimension.scales import Scales, gride_scales
 from torchid.dimension.survey import ESTIMATE_K, Rung, distance_matrix, survey
-from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count, check_number
+from torchid.inputs import ArrayLike, Device, Output, as_mask, as_tensor, check_count, check_number
 from torchid.neighbors import Neighborhood, Neighbors, neighborhood
 from torchid.neighbors.api import open_cloud
 from torchid.sampling import Seed, make_generator
@@ -91,12 +91,7 @@ def estimate(
     if known is not None:
         metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
     clouds = points.flatten(0, -3)
-    masks: Any = [None] * len(clouds)
-    if mask is not None:
-        masks = as_tensor(mask, "mask")
-        if masks.shape != points.shape[:-1]:
-            raise ValueError(f"mask must have shape {tuple(points.shape[:-1])}; got {tuple(masks.shape)}.")
-        masks = masks.flatten(0, -2)
+    masks: Any = [None] * len(clouds) if mask is None else as_mask(mask, points).flatten(0, -2)
     results = []
     for index, (cloud, rows) in enumerate(zip(clouds, masks, strict=True)):
         try:

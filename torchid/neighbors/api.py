@@ -12,6 +12,7 @@ from torchid.inputs import (
     ArrayLike,
     Device,
     Output,
+    as_mask,
     as_tensor,
     check_choice,
     check_count,
@@ -140,11 +141,7 @@ def open_cloud(
     with together(group):
         points = as_tensor(X)
         if mask is not None:
-            present = as_tensor(mask, "mask").to(points.device) != 0
-            if present.shape != points.shape[:-1]:
-                raise ValueError(
-                    f"mask must have shape {tuple(points.shape[:-1])}; got {tuple(present.shape)}."
-                )
+            present = as_mask(mask, points)
             # Padding may hold anything, NaN included.
             points = points.masked_fill(~present[..., None], 0)
             if metric == "precomputed" and points.shape[-1] == points.shape[-2]:

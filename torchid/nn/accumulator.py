@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, gather_objects
-from torchid.inputs import ArrayLike, as_tensor, check_count, float_type
+from torchid.inputs import ArrayLike, as_mask, as_tensor, check_count, float_type
 from torchid.memory import budget
 from torchid.nn.profile import LayerDimension, measure
 from torchid.nn.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
@@ -30,17 +30,11 @@ class DimensionAccumulator:
     def update(self, Z: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Add a detached copy of ``(..., features)`` rows, or of those in a ``(...)`` mask."""
         values = as_tensor(Z, "Z").detach()
-        real = (
-            torch.ones(values.shape[:-1], device=values.device) if mask is None else as_tensor(mask, "mask")
-        )
         if values.ndim < 2:
             raise ValueError(f"Z must have shape (..., points, features); got {tuple(values.shape)}.")
-        if real.shape != values.shape[:-1]:
-            raise ValueError(f"mask must have shape {tuple(values.shape[:-1])}; got {tuple(real.shape)}.")
+        real = values.new_ones(values.shape[:-1], dtype=torch.bool) if mask is None else as_mask(mask, values)
         points = values.flatten(0, -2).to(float_type(values.dtype), copy=True)
-        keys = scramble(fingerprints(points) ^ self._seed).where(
-            real.to(points.device).flatten() != 0, NO_ROW
-        )
+        keys = scramble(fingerprints(points) ^ self._seed).where(real.flatten(), NO_ROW)
         inputs = torch.arange(self._n_seen, self._n_seen + len(points), device=points.device)
         self._reservoir.capacity = min(self._reservoir.capacity, budget(points.device) // row_cost(points))
         self._reservoir.add(Sample(points, keys, inputs, torch.full_like(inputs, -1)))

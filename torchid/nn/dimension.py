@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
 from torchid.distributed import Group, first_row, gather_rows, together, world_size
-from torchid.inputs import check_choice, check_count, check_number, check_points, float_type
+from torchid.inputs import as_mask, check_choice, check_count, check_number, check_points, float_type
 from torchid.nn.distances import distinct_distances
 
 # Neighbours that are all equally far have an infinite estimate; it stops at this many times the features.
@@ -198,9 +198,7 @@ def _checked(Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     Z = Z.to(float_type(Z.dtype))
     if mask is None:
         return Z, None
-    if mask.shape != Z.shape[:-1]:
-        raise ValueError(f"mask must have shape {tuple(Z.shape[:-1])}; got {tuple(mask.shape)}.")
-    mask = mask.to(Z.device, torch.bool)
+    mask = as_mask(mask, Z)
     return Z.where(mask[..., None], 0), mask
 
 
