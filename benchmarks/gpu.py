@@ -12,6 +12,7 @@ import time
 import torch
 
 import torchid
+from benchmarks.harness import duration
 from benchmarks.mixture import sweep_rate
 from torchid.datasets import branching_tree, gaussian_mixture, random_manifold
 
@@ -41,10 +42,6 @@ def baseline_twonn(X):
     log_ratios = baseline_knn(X, 2).log().diff()[:, 0].sort().values[: int(0.9 * len(X))]
     survival = -torch.log1p(-torch.arange(1, len(log_ratios) + 1, device=X.device) / len(X))
     return float(log_ratios @ survival / (log_ratios @ log_ratios))
-
-
-def duration(seconds):
-    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
 
 
 def row(name, seconds, peak, target, baseline="", check=""):

@@ -102,12 +102,14 @@ def _in_new_process(environment: dict[str, str], *args: Any) -> Measurement | No
         os.environ.update(saved)
 
 
+def duration(seconds: float) -> str:
+    """A time, as the tables print it."""
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.{2 if seconds < 10 else 0}f} s"
+
+
 def _cells(measurement: Measurement, work: float = 1.0) -> str:
-    seconds = measurement.seconds / work
-    time_text = (
-        f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.{2 if seconds < 10 else 0}f} s"
-    )
-    return f"{time_text}{' (scaled)' * (work != 1)} | {measurement.peak_bytes / 1e6:,.0f} MB"
+    scaled = " (scaled)" * (work != 1)
+    return f"{duration(measurement.seconds / work)}{scaled} | {measurement.peak_bytes / 1e6:,.0f} MB"
 
 
 def run(suite: str, number: int) -> tuple[list[str], bool]:
