@@ -44,7 +44,9 @@ def sentences():
         with torch.no_grad():
             means = [
                 (model(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-                for ids, mask in zip(tokens.input_ids.split(250), tokens.attention_mask.split(250), strict=True)
+                for ids, mask in zip(
+                    tokens.input_ids.split(250), tokens.attention_mask.split(250), strict=True
+                )
             ]
         np.save(cache, torch.cat(means).numpy())
     return np.load(cache)
@@ -58,7 +60,9 @@ def digits(n, rng):
 
 
 def smooth(n, dimension, n_features, rng):
-    return np.tanh(rng.normal(size=(n, dimension)) @ rng.normal(size=(dimension, n_features)) / dimension**0.5)
+    return np.tanh(
+        rng.normal(size=(n, dimension)) @ rng.normal(size=(dimension, n_features)) / dimension**0.5
+    )
 
 
 def clustered(n, rng):
@@ -106,7 +110,10 @@ FEATURES = {
     "MLE": estimator("MLE", "MLE"),
     "PCA": estimator("PCA", "lPCA"),
     "`estimate`": (torchid.estimate, lambda X: []),
-    "Loss": (functools.partial(nn.our_gradient, k=10), lambda X: [functools.partial(nn.cdist_gradient, k=10)]),
+    "Loss": (
+        functools.partial(nn.our_gradient, k=10),
+        lambda X: [functools.partial(nn.cdist_gradient, k=10)],
+    ),
     "Hidalgo": (fitted("Hidalgo", random_state=0), lambda X: []),
     "Points": (fitted("PrincipalPoints"), lambda X: [KMeans(8, random_state=0).fit]),
     "Curve": graph("Curve"),

@@ -15,6 +15,11 @@ class Estimator(BaseEstimator):
 
     def _check_features(self, X: ArrayLike, points: Tensor, *, reset: bool) -> None:
         """Record the features of ``X`` in ``fit`` (``reset``), or check them against the fitted ones."""
+        if reset and not hasattr(X, "columns"):
+            # scikit-learn would take as long over this as a small fit does.
+            self.n_features_in_ = points.shape[-1]
+            vars(self).pop("feature_names_in_", None)
+            return
         one_row = points[(0,) * (points.ndim - 2)][:1]
         validate_data(self, X if hasattr(X, "columns") else one_row, reset=reset, skip_check_array=True)
 

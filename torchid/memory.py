@@ -1,10 +1,12 @@
 """The working-memory budget, chunks that respect it, and early refusal of what cannot fit."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 import torch
 
@@ -40,9 +42,17 @@ def capacity(device: torch.device) -> int:
         return sys.maxsize
     import resource
 
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = _physical_memory()
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return physical if limit == resource.RLIM_INFINITY else min(physical, limit)
+
+
+@functools.cache
+def _physical_memory() -> int:
+    """The machine's memory, or less under a container's limit."""
+    limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    sizes = [text for path in limits if path.exists() and (text := path.read_text().strip()).isdecimal()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, sizes)])
 
 
 def budget(device: torch.device) -> int:

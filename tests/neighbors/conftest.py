@@ -6,7 +6,12 @@ from torchid.neighbors import backends, scanning, tiles
 
 @pytest.fixture(params=["auto", "faiss", "kdtree", "torch", "low precision"])
 def backend(request, device, monkeypatch):
-    """Each back end. "low precision" is torch's 16-bit screen, whatever the size of the job and the CPU."""
+    """Each back end. "low precision" is torch's 16-bit screen, whatever the size of the job and the CPU.
+
+    Only "auto" takes the short cut for small clouds.
+    """
+    if request.param != "auto":
+        monkeypatch.setattr(backends, "_gram_is_faster", lambda *job: False)
     if request.param in ("faiss", "kdtree") and device.type != "cpu":
         pytest.skip("a CPU back end")
     if request.param == "faiss":

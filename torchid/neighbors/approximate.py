@@ -22,8 +22,8 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
     measures the recall that is returned. The lengths are exact for the points that were found.
     """
     space = cloud.space
-    plain = cloud.mask is None and cloud.group is None and space.period is None and len(cloud.points) == 1
-    if not plain or cloud.device.type != "cpu" or space.metric not in ("euclidean", "cosine"):
+    plain = cloud.mask is None and cloud.group is None and len(cloud.points) == 1
+    if not plain or cloud.device.type != "cpu" or not space.is_flat:
         raise ValueError(
             "exact=False takes one unmasked cloud in one CPU process, with euclidean or cosine distance."
         )
@@ -40,7 +40,7 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
         found = graph.search(frame.place(starts)[0].numpy(), k + 1)[1]
         indices = torch.from_numpy(found)[None]
         missing = (indices < 0) | (indices == rows[:, None] if queries is None else False)
-        lengths = space.lengths(starts, points, indices.clamp_min(0)).masked_fill(missing, math.inf)
+        lengths = space.lengths(starts, points, indices.clamp_min_(0)).masked_fill(missing, math.inf)
         return keep_nearest(lengths.to(cloud.dtype), indices, k)
 
     def find_exactly(rows: Tensor) -> tuple[Tensor, Tensor]:

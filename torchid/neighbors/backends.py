@@ -1,9 +1,7 @@
 """Which back ends propose for a given job, from the fastest to the most exact."""
 
 import functools
-import importlib
 import math
-import sys
 import time
 from collections.abc import Callable
 
@@ -11,6 +9,8 @@ import torch
 from torch import Tensor
 
 from torchid.memory import budget
+from torchid.neighbors.differences import faiss_is_safe
+from torchid.neighbors.gram import Gram
 from torchid.neighbors.proposal import Direct, FaissManhattan, Proposer, Tree
 from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
 from torchid.neighbors.screen import Products, full_float32
@@ -38,12 +38,18 @@ def ladder(points: Tensor, queries: Tensor, k: int, space: Space, backend: str) 
         raise ValueError(f"backend={backend!r} takes one cloud on the CPU; use 'auto' or 'torch'.")
     if backend == "kdtree" and not has_tree:
         raise ValueError(f"backend='kdtree' does not support metric={space.metric!r}.")
+    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
+    if space.is_flat and backend in ("auto", "torch") and _gram_is_faster(points, k, large):
+        return [
+            Gram,
+            functools.partial(Tiles, dtype=torch.float64, scan=torch_scan, embed=space.unroll),
+            direct,
+        ]
     if backend == "kdtree" or (
         backend == "auto" and one_on_cpu and has_tree and _tree_is_faster(points, queries, k, space)
     ):
         return [functools.partial(Tree, space=space)]
 
-    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
     if space.metric == "hamming" and (one_hot := _one_hot_tiles(points)):
         tiles = one_hot
     elif space.order == 2 and space.metric != "precomputed":
@@ -52,7 +58,7 @@ def ladder(points: Tensor, queries: Tensor, k: int, space: Space, backend: str) 
         manhattan = space == Space("manhattan") and one_on_cpu and backend != "torch"
         return (
             [FaissManhattan, direct]
-            if manhattan and (backend == "faiss" or (large and _has_faiss()))
+            if manhattan and (backend == "faiss" or (large and faiss_is_safe()))
             else [direct]
         )
     # FAISS cannot use the symmetry that halves torch's work on wide data.
@@ -79,6 +85,14 @@ def _one_hot_tiles(points: Tensor) -> Callable[..., Tiles] | None:
         embed=lambda rows: (rows[..., None] == levels).flatten(-2).float(),
         floor=lambda lengths: lengths.square() / (weight * points.shape[-1]),
     )
+
+
+def _gram_is_faster(points: Tensor, k: int, large: bool) -> bool:
+    """Rounding pays on many or long rows, the later the more spare candidates it would need."""
+    _, n_points, n_features = points.shape
+    few = n_points <= min(1024 + 12 * k, 4096) and n_points * n_features <= 2**18 + 2**11 * k
+    # Its products on a GPU are in float64, at which many cards are slow.
+    return few and (points.is_cpu or not large)
 
 
 def _tree_is_faster(points: Tensor, queries: Tensor, k: int, space: Space) -> bool:
@@ -115,22 +129,10 @@ def _screens(
     if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
         # Its sums are float32 already, so what defeats it mostly defeats float32 too.
         return [(torch.bfloat16, torch_scan), exact[-1]]
-    raced = large and suits_faiss and backend == "auto" and _has_faiss()
+    raced = large and suits_faiss and backend == "auto" and faiss_is_safe()
     if raced and _seconds(torch.float32, faiss_scan) < 1.2 * _seconds(torch.float32, torch_scan):
         return [(torch.float32, faiss_scan), exact[-1]]
     return exact
-
-
-@functools.cache
-def _has_faiss() -> bool:
-    # On macOS the wheels of FAISS and torch load two OpenMP runtimes, which crashes the process.
-    if sys.platform == "darwin":
-        return False
-    try:
-        importlib.import_module("faiss")
-    except ImportError:
-        return False
-    return True
 
 
 @functools.cache

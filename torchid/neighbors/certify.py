@@ -53,12 +53,15 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
         return settled._replace(blur=torch.full_like(settled.blur, -1))
 
     # With copies, a point is not always its own first candidate, and may not be one at all.
-    past_own = (indices[..., :-1] == own[..., None]).cumsum(-1, dtype=torch.int32) > 0
-    indices, floors = (values[..., 1:].where(past_own, values[..., :-1]) for values in (indices, floors))
+    if torch.equal(indices[..., 0], own):
+        indices, floors = indices[..., 1:], floors[..., 1:]
+    else:
+        past_own = (indices[..., :-1] == own[..., None]).cumsum(-1, dtype=torch.int32) > 0
+        indices, floors = (values[..., 1:].where(past_own, values[..., :-1]) for values in (indices, floors))
     candidates = Candidates(queries, indices, floors, own)
     width = k + k // 8 + 1
     work = indices.numel() * queries.shape[-1]
-    if width >= indices.shape[-1] or work < _WORTH_TWO_STAGES.get(own.device.type, math.inf):
+    if width + 2 >= indices.shape[-1] or work < _WORTH_TWO_STAGES.get(own.device.type, math.inf):
         return _certify(candidates, points, mask, space, k)
     settled = _certify(
         Candidates(queries, indices[..., :width], floors[..., :width], own), points, mask, space, k
@@ -74,18 +77,22 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
 
 def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space: Space, k: int) -> Settled:
     """Refine all candidates but the last, whose floor holds for every other point."""
-    proposed, floor = candidates.indices[..., :-1], candidates.floors[..., -1]
-    indices = proposed.clamp_max(points.shape[1] - 1)
-    missing = proposed != indices
-    if mask is not None:
-        missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
-    lengths = space.lengths(candidates.queries, points, indices)
-    farthest = lengths.masked_fill(missing, 0).amax(-1)
-    lengths, indices = keep_nearest(lengths.masked_fill_(missing, math.inf), indices, k)
+    indices, floor = candidates.indices[..., :-1].contiguous(), candidates.floors[..., -1]
+    n_refined, missing = indices.shape[-1], None
+    if mask is not None or int(indices.max()) >= points.shape[1]:
+        missing, indices = indices >= points.shape[1], indices.clamp_max(points.shape[1] - 1)
+        if mask is not None:
+            missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
+    refined = space.lengths(candidates.queries, points, indices)
+    lengths = refined if missing is None else refined.masked_fill(missing, math.inf)
+    lengths, indices = keep_nearest(lengths, indices, k)
     last = lengths[..., -1]
     certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
+    if bool(certified.all()):
+        return Settled(lengths, indices, torch.full_like(last, -1))
+    farthest = (refined if missing is None else refined.masked_fill_(missing, 0)).amax(-1)
     shortfall = (1 - floor / farthest).nan_to_num(1.0).clamp(_SLIGHT, 1)
     # Several times the candidates reach about this much farther, which may be enough.
     blur = shortfall.masked_fill(shortfall < (3 * (1 - last / farthest)).clamp_max(_COARSE), _SLIGHT)
-    blur.masked_fill_((farthest == last) & ((proposed.shape[-1] > k) | (last == 0)), 0)
+    blur.masked_fill_((farthest == last) & ((n_refined > k) | (last == 0)), 0)
     return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))

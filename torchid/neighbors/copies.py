@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchid.distributed import gather_rows, total
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.space import flagged_rows
+from torchid.neighbors.space import flagged_rows, take_rows
 
 # A few copies must be this many times nearer than the next point, and than points usually are...
 _GAP = 20.0
@@ -23,6 +23,8 @@ _BEYOND = 32
 """Ratios beyond a gap that give the local dimension, against which the gap is judged."""
 _FALSE_DISCOVERY_RATE = 1e-3
 _PROBES = 8
+# Places among the rows. Copies often follow their original, or recur at a fixed stride.
+_IRREGULAR = [i**2 * math.e % 1 for i in range(1, 17)]
 
 
 def first_copies(
@@ -58,12 +60,13 @@ def first_copies(
     if not any_gapped:
         return None
 
-    suspects = flagged_rows(gapped)
+    suspects, n_rows = flagged_rows(gapped), _sum(cloud, valid)
+    if not any_crowded and _chance_explains(cloud, take_rows(lengths, suspects), n_rows):
+        return None
     wide, named = cloud.neighbors(min(size + _BEYOND + 1, cloud.size - 1), rows.gather(1, suspects))
     n_copies, radius, beyond, log_p = _largest_gap(wide.double(), size)
     judged = gapped.gather(1, suspects) & (n_copies > 0)
     spacing = lengths[..., 0].double().scatter(1, suspects, beyond.where(judged, wide[..., 0]))
-    n_rows = _sum(cloud, valid)
     usual = (_sum(cloud, spacing.log().where(valid & spacing.isfinite(), 0.0)) / n_rows).exp()
     n_distinct = n_rows - _sum(cloud, judged * n_copies / (n_copies + 1))
     judged &= (radius * _needed_gap(n_copies) < usual) & (n_copies < n_distinct)
@@ -71,6 +74,13 @@ def first_copies(
     inside = judged[..., None] & (torch.arange(wide.shape[-1], device=own.device) < n_copies[..., None])
     lowest = named.where(inside, cloud.size).amin(-1)
     return own.scatter(1, suspects, lowest.where(judged, own.gather(1, suspects)))
+
+
+def _chance_explains(cloud: Cloud, lengths: Tensor, n_rows: Tensor) -> bool:
+    """Whether the gaps in these rows would be no discovery even if every feature were a dimension."""
+    ranks = torch.arange(1, lengths.shape[-1], device=lengths.device)
+    log_p = -cloud.points.shape[-1] * (ranks * lengths.double().log().diff()).nan_to_num(0.0).amax(-1)
+    return bool(_discovery_level(cloud, log_p, n_rows).isinf().all())
 
 
 def _sum(cloud: Cloud, values: Tensor) -> Tensor:
@@ -86,9 +96,8 @@ def _extent(cloud: Cloud) -> Tensor:
     n_clouds, n_points, _ = cloud.points.shape
     extent = torch.zeros(n_clouds, 1, dtype=torch.float64, device=cloud.device)
     if n_points:
-        # An irregular draw: copies often follow their original, or recur at a fixed stride.
-        picks = torch.randint(n_points, (16,), generator=torch.Generator().manual_seed(0), device="cpu")
-        sample = cloud.space.prepare(cloud.points[:, picks], cloud.device)
+        picks = torch.tensor([int(share * n_points) for share in _IRREGULAR], device=cloud.points.device)
+        sample = cloud.space.prepare(cloud.points.index_select(1, picks), cloud.device)
         spans = (
             sample[:, 0] if cloud.space.metric == "precomputed" else cloud.space.norm(sample - sample[:, :1])
         )

@@ -6,12 +6,21 @@ from torch import Tensor
 from torchid.memory import chunks
 from torchid.neighbors.space import take_rows
 
+_GLANCE_ROWS, _GLANCE_COLUMNS = 2**15, 8
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def as_words(values: Tensor) -> Tensor:
     """The bits of any tensor as a flat run of integers, for hashing."""
     return values.detach().reshape(-1).contiguous().view(_WORDS[values.itemsize])
+
+
+def may_repeat(points: Tensor) -> bool:
+    """False if a glance at a few columns shows that no cloud has two equal rows."""
+    if points.shape[1] > _GLANCE_ROWS or not points.is_floating_point():
+        return True
+    sums = points[..., :: max(1, points.shape[2] // _GLANCE_COLUMNS)].sum(-1, dtype=torch.float64)
+    return not bool(sums.sort().values.diff().all())
 
 
 def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

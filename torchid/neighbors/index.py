@@ -2,9 +2,10 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from torchid.neighbors.backends import ladder
+from torchid.neighbors.backends import Rung, ladder
 from torchid.neighbors.certify import Candidates, Settled, settle
 from torchid.neighbors.identical import identical_rows
 from torchid.neighbors.proposal import Proposer, Tree
@@ -12,6 +13,8 @@ from torchid.neighbors.space import Space, flagged_rows, take_rows
 
 _WIDENING = 4
 _WORTH_THINNING = 64
+# With at most this share of a cloud unmasked, a copy of those points is quicker to search.
+_WORTH_COMPACTING = 0.9
 
 
 class Index:
@@ -20,6 +23,11 @@ class Index:
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space, backend: str) -> None:
         self.points, self.mask, self.space, self.backend = points, mask, space, backend
         self._tree: Tree | None = None
+        self._kept: Tensor | None = None
+        if mask is not None and len(points) == 1 and space.metric != "precomputed":
+            kept = mask[0].nonzero()[:, 0]
+            if 0 < len(kept) <= _WORTH_COMPACTING * points.shape[1]:
+                self._kept, self._compact = kept, Index(take_rows(points, kept[None]), None, space, backend)
 
     def nearest(self, queries: Tensor, k: int, own: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
         """``(batch, queries, k)`` lengths and indices; the length is inf where the points run out.
@@ -27,10 +35,15 @@ class Index:
         ``own`` is the ``(batch, queries)`` index that each query must not find, or one out of range. Rows
         outside ``wanted`` are left uncertified.
         """
-        rungs = ladder(self.points, queries, k, self.space, self.backend)
-        mask, proposer = self.mask, self._tree or rungs[0](self.points, self.mask)
-        if isinstance(proposer, Tree):
-            self._tree, rungs = proposer, [partial(Tree, space=self.space)]
+        if self._kept is not None:
+            return self._among_kept(queries, k, own, self._kept)
+        rungs: list[Rung] = [partial(Tree, space=self.space)]
+        proposer: Proposer | None = self._tree
+        mask = self.mask
+        if proposer is None:
+            rungs = ladder(self.points, queries, k, self.space, self.backend)
+            proposer = rungs[0](self.points, mask)
+            self._tree = proposer if isinstance(proposer, Tree) else None
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
         lengths, indices, blur = self._round(proposer, queries, own, mask, k, count, needed)
@@ -59,6 +72,17 @@ class Index:
                 values[clouds, rows[clouds, places]] = replacement[clouds, places]
         return lengths, indices
 
+    def _among_kept(self, queries: Tensor, k: int, own: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        compact, places = self._compact, torch.searchsorted(kept, own.contiguous()).clamp_max(len(kept) - 1)
+        own = places.where(kept[places] == own, -1)
+        if queries is not self.points:
+            lengths, indices = compact.nearest(queries, k, own, None)
+            return lengths, kept[indices]
+        lengths, indices = compact.nearest(compact.points, k, own[:, kept], None)
+        # A masked point takes the results of some other.
+        places = torch.zeros_like(own).index_copy_(1, kept, torch.arange(len(kept), device=kept.device)[None])
+        return take_rows(lengths, places), take_rows(kept[indices], places)
+
     def _round(
         self,
         proposer: Proposer,
@@ -77,5 +101,8 @@ class Index:
             if isinstance(rows, slice) and part.blur.shape == own.shape:
                 return part
             for values, found in zip(whole, part, strict=True):
-                values[:, rows] = found
+                if isinstance(rows, slice):
+                    values[:, rows] = found
+                else:
+                    values.index_copy_(1, rows, found)
         return whole

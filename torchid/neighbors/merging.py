@@ -6,6 +6,7 @@ from torch import Tensor
 from torchid.distributed import gather_objects, gather_rows, total
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.copies import first_copies
+from torchid.neighbors.identical import identical_rows, may_repeat
 from torchid.neighbors.space import flagged_rows, take_rows
 
 
@@ -46,6 +47,15 @@ def merge_copies(
             # A row's later copies mask themselves, unless they were not sampled or do not agree.
             doubtful = copies > own if doubtful is None else doubtful | (copies > own)
         cloud, fresh = without_copies(cloud, original), False
+
+
+def without_identical(cloud: Cloud, original: Tensor) -> tuple[Cloud, Tensor]:
+    """Mask the exact copies within each rank, which would slow a search down. Also returns their originals."""
+    if not any(gather_objects(may_repeat(cloud.points), cloud.group)):
+        return cloud, original
+    if original.numel():
+        original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset
+    return without_copies(cloud, original), original
 
 
 def without_copies(cloud: Cloud, original: Tensor) -> Cloud:

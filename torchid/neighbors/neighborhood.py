@@ -10,13 +10,10 @@ from torchid.distributed import Group, gather_objects, gather_rows, total
 from torchid.inputs import ArrayLike, Device, as_tensor, check_count, float_type
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.identical import identical_rows
-from torchid.neighbors.merging import merge_copies, roots, without_copies
+from torchid.neighbors.merging import merge_copies, roots, without_identical
 from torchid.neighbors.space import Space, take_points
 from torchid.sampling import make_generator
 
-# From this size on, hashing the rows costs nothing beside a search that their copies would slow down.
-_WORTH_HASHING = 2**15
 # Near-copies of rows that were not sampled go unseen; below this share they move no estimate measurably.
 _HARMLESS_SHARE = 0.005
 
@@ -113,10 +110,8 @@ def neighborhood(
     sampled = (
         max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
     )
-    if found is None and metric != "precomputed" and (sampled or cloud.size >= _WORTH_HASHING):
-        if n_rows:
-            original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset
-        cloud = without_copies(cloud, original)
+    if found is None and metric != "precomputed":
+        cloud, original = without_identical(cloud, original)
     rows = everyone
     if sampled and max_queries is not None:
         rows = _sample(cloud, max_queries, generator)

@@ -105,26 +105,19 @@ class Tree(Proposer):
         from scipy.spatial import cKDTree
 
         self._points, self._space = points, space
-        n_points = points.shape[1]
-        self._index = _present(points, mask)
+        self._index = None if mask is None else _present(points, mask)
         self._box = None if space.period is None else np.nan_to_num(space.period, posinf=0.0)
         self._tree = cKDTree(
-            self._boxed(points[0] if mask is None else points[mask]),
+            self._boxed((points[0] if mask is None else points[mask]).numpy()),
             balanced_tree=False,
-            leafsize=32,
+            leafsize=16 if points.shape[2] <= 3 else 32,
             boxsize=self._box,
         )
         # Wrapping a negative coordinate into the box rounds it.
         self._slack = 0.0 if self._box is None else 4 * np.finfo(float).eps * float(self._box.sum())
-        # Queries in the tree's own order share its cached nodes.
-        self._order = (
-            torch.from_numpy(self._tree.indices.copy())
-            if mask is None
-            else torch.arange(n_points, device="cpu")
-        )
 
-    def _boxed(self, points: Tensor) -> np.ndarray:
-        values = points.numpy().astype(np.float64)
+    def _boxed(self, points: np.ndarray) -> np.ndarray:
+        values = points.astype(np.float64)
         if self._box is not None:
             # The second pass folds a value that the first rounded up to the period itself.
             for _ in range(2):
@@ -132,11 +125,16 @@ class Tree(Proposer):
         return values
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        order = self._order if queries is self._points else torch.arange(queries.shape[1], device="cpu")
-        # Few, large chunks: after each, torch's idle threads spin on the cores that the tree's need.
-        for rows in order.split(max(1, min(budget(queries.device), 2**28) // (128 * count))):
+        # Queries in the tree's own order share its cached nodes.
+        own = queries is self._points and self._index is None
+        order = self._tree.indices.copy() if own else np.arange(queries.shape[1])
+        # After any large operation torch's idle threads spin on the cores that the tree's need. So the chunks
+        # are few, and NumPy prepares them.
+        step = max(1, min(budget(queries.device), 2**28) // (128 * count))
+        for rows in np.split(order, range(step, len(order), step)):
             workers = torch.get_num_threads() if len(rows) * count > 4096 else 1
-            asking = self._boxed(queries[0].index_select(0, rows))
-            lengths, found = self._tree.query(asking, count, p=self._space.order, workers=workers)
-            floors = torch.from_numpy(lengths * (1 - 1e-14) - self._slack)
-            yield Proposal(rows, self._index[torch.from_numpy(found)][None], floors[None])
+            asking = self._boxed(queries[0].numpy().take(rows, 0))
+            found = self._tree.query(asking, count, p=self._space.order, workers=workers)
+            lengths, indices = (torch.from_numpy(values)[None] for values in found)
+            indices = indices if self._index is None else self._index[indices]
+            yield Proposal(torch.from_numpy(rows), indices, lengths.mul_(1 - 1e-14).sub_(self._slack))

@@ -39,23 +39,49 @@ def _top(keys: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor
         return keys.topk(count, largest=False, sorted=ordered)
     # NumPy sorts integers with vector instructions, so each key carries its column in its low bits.
     packed = keys.to(_DOUBLED[keys.dtype], memory_format=torch.contiguous_format).bitwise_left_shift_(n_bits)
-    array = packed.bitwise_or_(torch.arange(keys.shape[-1], dtype=packed.dtype, device="cpu")).numpy()
-    if array.shape[-1] > 256:
+    packed = _first(packed, count)
+    return (packed >> n_bits).to(keys.dtype), (packed & (2**n_bits - 1)).long()
+
+
+def smallest_coarsely(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`smallest` of short float32 rows on the CPU, which it overwrites. Scores are rounded towards 0."""
+    low = 2 ** (scores.shape[-1] - 1).bit_length() - 1
+    packed = _first(scores.view(torch.int32).bitwise_and_(~low), count)
+    return (packed & ~low).view(torch.float32), (packed & low).long()
+
+
+def _first(keys: Tensor, count: int) -> Tensor:
+    """The first ``count`` of each row, in order, after putting each key's column in its empty low bits."""
+    array = keys.bitwise_or_(torch.arange(keys.shape[-1], dtype=keys.dtype, device="cpu")).numpy()
+    if array.shape[-1] > max(512, 2 * count) or (array.shape[-1] > 256 and keys.itemsize == 8):
         array.partition(count - 1)
         array = array[..., :count]
     array.sort()
-    packed = packed[..., :count]
-    return (packed >> n_bits).to(keys.dtype), (packed & (2**n_bits - 1)).long()
+    return keys[..., :count]
 
 
 def keep_nearest(lengths: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first ``k`` of each row by length, then by index."""
-    if lengths.device.type == "cpu" and bool((lengths[..., 1:] > lengths[..., :-1]).all()):
-        return lengths[..., :k], indices[..., :k]
-    if lengths.device.type == "cpu" and lengths.dtype == torch.float32:
-        packed = lengths.view(torch.int32).long().bitwise_left_shift_(32).bitwise_or_(indices)
-        packed.numpy().sort()
-        return (packed[..., :k] >> 32).int().view(torch.float32), packed[..., :k] & (2**32 - 1)
+    if lengths.is_cpu and lengths.numel():
+        if lengths.shape[-1] == 1 or float(lengths.diff().min()) > 0:
+            return lengths[..., :k], indices[..., :k]
+        if lengths.dtype == torch.float32:
+            packed = lengths.view(torch.int32).long().bitwise_left_shift_(32).bitwise_or_(indices)
+            packed.numpy().sort()
+            return (packed[..., :k] >> 32).int().view(torch.float32), packed[..., :k] & (2**32 - 1)
+        # The index takes the place of a float64's last bits, which seldom decide the order.
+        low = 2 ** int(indices.max()).bit_length() - 1
+        order = torch.from_numpy((lengths.view(torch.int64) & ~low).bitwise_or_(indices).numpy().argsort())
+        lengths, indices = lengths.gather(-1, order), indices.gather(-1, order)
+        if float(lengths.diff().nan_to_num_(0.0).min()) < 0:
+            rows = (lengths[..., 1:] < lengths[..., :-1]).any(-1).nonzero(as_tuple=True)
+            lengths[rows], indices[rows] = _in_order(lengths[rows], indices[rows])
+    else:
+        lengths, indices = _in_order(lengths, indices)
+    return lengths[..., :k], indices[..., :k]
+
+
+def _in_order(lengths: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     indices, order = indices.sort(-1)
     lengths, order = lengths.gather(-1, order).sort(dim=-1, stable=True)
-    return lengths[..., :k], indices.gather(-1, order[..., :k])
+    return lengths, indices.gather(-1, order)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
-from torchid.memory import chunks
+from torchid.neighbors.differences import euclidean32, gathered
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
-_RUN = 512
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,11 @@ class Space:
         """The p of the p-norm that measures a difference."""
         return {"manhattan": 1, "hamming": 0}.get(self.metric, 2)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether lengths are the Euclidean distances of the prepared points."""
+        return self.metric in ("euclidean", "cosine") and self.period is None
+
     def prepare(self, points: Tensor, device: torch.device) -> Tensor:
         """``(..., points, features)`` as `norm` needs them: floats on ``device``, of length 1 for cosine."""
         points = points.to(device)
@@ -71,35 +75,16 @@ class Space:
         """``(batch, queries, k)`` lengths from each prepared query to the points that its indices name."""
         if self.metric == "precomputed":
             return queries.gather(-1, indices)
-        n_clouds, n_points, n_features = points.shape
+        n_clouds, n_points, _ = points.shape
         if n_clouds > 1:
             indices = indices + n_points * torch.arange(n_clouds, device=points.device)[:, None, None]
         starts, targets, ends = queries.flatten(0, 1), points.flatten(0, 1), indices.flatten(0, 1)
         if self.period is not None:
             # Across the seam a small length is the difference of large ones.
             starts = starts.double()
-        parts = []
-        for rows in chunks(len(starts), 2 * starts.itemsize * n_features * ends.shape[1], points.device):
-            near = targets.index_select(0, ends[rows].flatten()).view(-1, ends.shape[1], n_features)
-            parts.append(self._quick_norm(near.to(starts.dtype).sub_(starts[rows, None])).to(points.dtype))
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(indices.shape)
-
-    def _quick_norm(self, differences: Tensor) -> Tensor:
-        """`norm`, summed in float32 on the CPU, where that is good to 2e-6 and has a fixed order."""
-        plain = self.metric == "euclidean" and differences.dtype == torch.float32 and differences.is_cpu
-        if not plain or differences.requires_grad:
-            return self.norm(differences)
-        parts = differences
-        if (whole := differences.shape[-1] // _RUN * _RUN) > _RUN:
-            # A norm's error grows with the number of its terms, so long rows are summed in runs.
-            runs = torch.linalg.vector_norm(differences[..., :whole].unflatten(-1, (-1, _RUN)), dim=-1)
-            parts = torch.cat([runs, differences[..., whole:]], -1)
-        lengths = torch.linalg.vector_norm(parts, dim=-1)
-        least, most = map(float, lengths.aminmax())
-        if least < 1e-14 or most > 1e18:
-            unsafe = (lengths < 1e-14) | (lengths > 1e18)
-            lengths[unsafe] = self.norm(differences[unsafe]).float()
-        return lengths
+        plain = self == EUCLIDEAN and points.is_cpu and starts.dtype == points.dtype == torch.float32
+        kernel = euclidean32 if plain and not (starts.requires_grad or points.requires_grad) else gathered
+        return kernel(self.norm, starts, targets, ends).view(indices.shape)
 
     def to_distances(self, lengths: Tensor) -> Tensor:
         """The metric's own distances."""

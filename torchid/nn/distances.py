@@ -11,7 +11,7 @@ from torchid.inputs import check_points
 from torchid.neighbors.api import count_points
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.identical import identical_rows
-from torchid.neighbors.merging import merge_copies, roots
+from torchid.neighbors.merging import merge_copies, roots, without_identical
 from torchid.neighbors.space import take_rows
 
 # A reference point this much nearer than the other neighbours is the query itself.
@@ -36,7 +36,7 @@ def distinct_distances(
     rows = points if queries is None else check_points(queries.squeeze(0), batched=True, name="Z")
     original = torch.arange(rows.shape[-2], device=points.device).repeat(len(points), 1)
     if queries is None:
-        cloud, original, distances, indices, _ = merge_copies(cloud, original, None, k, None)
+        cloud, original, distances, indices, _ = merge_copies(*without_identical(cloud, original), None, k)
         original = roots(original, cloud)
         if cloud.mask is not None:
             distances = distances.masked_fill(~cloud.mask[..., None], math.inf)
