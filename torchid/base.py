@@ -18,7 +18,7 @@ class Estimator(BaseEstimator):
         if reset and not hasattr(X, "columns"):
             # scikit-learn would take as long over this as a small fit does.
             self.n_features_in_ = points.shape[-1]
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             return
         one_row = points[(0,) * (points.ndim - 2)][:1]
         validate_data(self, X if hasattr(X, "columns") else one_row, reset=reset, skip_check_array=True)

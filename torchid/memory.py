@@ -60,15 +60,18 @@ def budget(device: torch.device) -> int:
     return _budget.get() or max(_CPU_BUDGET, capacity(device) // 4)
 
 
-def chunk_rows(row_bytes: int, device: torch.device) -> int:
-    """How many rows to handle at once when each needs ``row_bytes`` of temporaries."""
-    size = min(_CUDA_CHUNK if device.type == "cuda" else _CPU_CHUNK, budget(device) // 4)
-    return max(1, size // max(1, row_bytes))
+def chunk_rows(row_bytes: int, device: torch.device, least: int = 1) -> int:
+    """How many rows to handle at once when each needs ``row_bytes`` of temporaries.
+
+    If the budget allows, they are at ``least`` that many: enough to pay for reading a product's other factor.
+    """
+    size = max(_CUDA_CHUNK if device.type == "cuda" else _CPU_CHUNK, least * row_bytes)
+    return max(1, min(size, budget(device) // 4) // max(1, row_bytes))
 
 
-def chunks(n_rows: int, row_bytes: int, device: torch.device) -> list[slice]:
+def chunks(n_rows: int, row_bytes: int, device: torch.device, least: int = 1) -> list[slice]:
     """Slices that cover ``range(n_rows)``, each of at most `chunk_rows` rows."""
-    step = chunk_rows(row_bytes, device)
+    step = chunk_rows(row_bytes, device, least)
     return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 
 

@@ -81,13 +81,18 @@ def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:
 
 def sum_by_owner(rows: Tensor, owner: Tensor, n_owners: int) -> Tensor:
     """``(owners, width)`` sums of ``(points, width)`` rows, in an order that repeats on every device."""
-    n_rows, width = rows.shape
+    return add_by_owner(rows.new_zeros(n_owners, rows.shape[1]), rows, owner)
+
+
+def add_by_owner(sums: Tensor, rows: Tensor, owner: Tensor) -> Tensor:
+    """`sum_by_owner`, added in place to ``sums``."""
     if rows.device.type == "cpu":
-        return rows.new_zeros(n_owners, width).index_add_(0, owner, rows)
+        return sums.index_add_(0, owner, rows)
+    (n_owners, width), n_rows = sums.shape, len(rows)
     lanes = n_rows // (_RUN * n_owners) + 1
     slots = owner + torch.arange(n_rows, device=rows.device) % lanes * n_owners
-    sums = rows.new_zeros(lanes * n_owners, width).index_put_((slots,), rows, accumulate=True)
-    return sums.view(lanes, n_owners, width).sum(0)
+    parts = rows.new_zeros(lanes * n_owners, width).index_put_((slots,), rows, accumulate=True)
+    return sums.add_(parts.view(lanes, n_owners, width).sum(0))
 
 
 def data_energy(sums: Tensor, nodes: Tensor, radius: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, together, total
-from torchid.elastic.assignment import assign, dual, product, screening_type, sum_by_owner, widen
+from torchid.elastic.assignment import add_by_owner, assign, dual, product, screening_type, widen
 from torchid.elastic.span import Span
 from torchid.memory import budget, chunks
 
@@ -37,7 +37,7 @@ class Rows:
 
     def blocks(self, n_nodes: int = 0) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Wide rows and their ``(rows, 1)`` weights, in chunks that leave room for scores against nodes."""
-        for part in chunks(self.n_rows, 4 * n_nodes + 8 * self.width, self.device):
+        for part in chunks(self.n_rows, 4 * n_nodes + 8 * self.width, self.device, least=min(n_nodes, 256)):
             yield self.take(part), None if self.weights is None else self.weights[part]
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
@@ -50,7 +50,7 @@ class Rows:
         sums = nodes.new_zeros(len(nodes) + 1, self.width)
         for rows, weights in self.blocks(len(nodes)):
             owner = assign(product(duals, rows.to(dtype)), radius)[1]
-            sums += sum_by_owner(rows if weights is None else rows * weights, owner, len(sums))
+            add_by_owner(sums, rows if weights is None else rows * weights, owner)
         return total(sums, self.group) / self.mass
 
 

@@ -115,27 +115,22 @@ class Locator:
         nearest = Nearest(scores.new_full((width,), torch.inf), points.new_zeros(width), len(sides) + 1)
         for (others, edges), common in zip(self.fans, sides, strict=True):
             if len(others) > 1:  # the nearest point of the smaller faces rules out more pairs
-                kept = (bounds.add(_take(nearest.squared, points)) >= 0).nonzero()[:, 0]
-                vertices, points, bounds = (_take(values, kept) for values in (vertices, points, bounds))
+                kept = (bounds.add(nearest.squared.take(points)) >= 0).nonzero()[:, 0]
+                vertices, points, bounds = (values.take(kept) for values in (vertices, points, bounds))
             for part in chunks(len(points), 4 * common[..., 0].numel(), scores.device):
                 vertex, point = vertices[part], points[part]
                 corners = _columns(others, vertex)
                 own = _columns(common, vertex) if lengths is None else lengths[_columns(edges, vertex), point]
-                to_corners = [_take(scores, point.add(at, alpha=width)).neg_() for at in (vertex, *corners)]
+                to_corners = [scores.take(point.add(at, alpha=width)).neg_() for at in (vertex, *corners)]
                 squared, weights = nearest_on_face(to_corners, own.unbind())
                 closest, face = strongest(squared.neg_())
                 best = scores.new_full((width,), -torch.inf).scatter_reduce_(0, point, closest, "amax")
-                wins = torch.arange(len(point), device=point.device) * (closest == _take(best, point))
+                wins = torch.arange(len(point), device=point.device) * (closest == best.take(point))
                 pair = point.new_zeros(width).scatter_reduce_(0, point, wins, "amax")
-                slot = pair.add(_take(face, pair), alpha=len(point))
-                found = [_take(vertex, pair), *(_take(corner, slot) for corner in corners)]
-                nearest.offer(-best, found, [_take(weight, slot) for weight in weights])
+                slot = pair.add(face.take(pair), alpha=len(point))
+                found = [vertex.take(pair), *(corner.take(slot) for corner in corners)]
+                nearest.offer(-best, found, [weight.take(slot) for weight in weights])
         return *nearest.result(), nearest.squared
-
-
-def _take(values: Tensor, index: Tensor) -> Tensor:
-    """`torch.take`, but faster on the CPU."""
-    return values.view(-1).index_select(0, index.view(-1)).view(index.shape)
 
 
 def _columns(table: Tensor, index: Tensor) -> Tensor:
@@ -162,7 +157,7 @@ def _promising(scores: Tensor, reach: Tensor) -> Found:
     best = tops.amax(0)
     group, point = (tops.add_(reach.view(-1, _GROUP).amax(1, keepdim=True)) >= best).nonzero().unbind(1)
     vertex = torch.arange(_GROUP, device=scores.device)[:, None].add(group, alpha=_GROUP)
-    bounds = _take(scores, point.add(vertex, alpha=width)).add_(_take(reach, vertex))
-    member, pair = (bounds >= _take(best, point)).nonzero().unbind(1)
+    bounds = scores.take(point.add(vertex, alpha=width)).add_(reach.take(vertex))
+    member, pair = (bounds >= best.take(point)).nonzero().unbind(1)
     slot = pair.add(member, alpha=len(point))
-    return _take(vertex, slot), _take(point, pair), _take(bounds, slot)
+    return vertex.take(slot), point.take(pair), bounds.take(slot)

@@ -131,20 +131,22 @@ def _sample(cloud: Rows, landmark: Tensor, count: int, duals: Tensor | None = No
         distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > 1e-9) & (priorities[order] < math.inf)]
         return distinct[priorities[distinct].argsort(stable=True)[:count]]
 
-    held = landmark.new_zeros(0, 2 + cloud.n_features)  # hash, priority, point
-    for rows, weights in cloud.blocks(0 if duals is None else len(duals)):
-        priorities = hashes = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
+    keys = landmark.new_empty(2, cloud.n_rows)
+    (hashes, priorities), start = keys, 0
+    for rows, _ in cloud.blocks(0 if duals is None else len(duals)):
+        part, start = slice(start, start + len(rows)), start + len(rows)
+        keys[:, part] = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
         if duals is not None:
             squared = -product(duals, rows.to(duals.dtype)).amax(0)
             apart = squared > 1e-13 * (1 + rows[:, cloud.n_features])
-            priorities = torch.where(apart, hashes / squared, math.inf)
-        if weights is not None:
-            priorities = priorities.masked_fill(weights[:, 0] == 0, math.inf)
-        new = (priorities <= (held[-1, 1] if len(held) == count else math.inf)).nonzero()[:, 0]
-        new = new[least(hashes[new], priorities[new])]
-        held = torch.cat(
-            [held, torch.column_stack([hashes[new], priorities[new], rows[new, : cloud.n_features]])]
-        )
-        held = held[least(held[:, 0], held[:, 1])]
-    held = gather_rows(held, cloud.group)
-    return held[least(held[:, 0], held[:, 1]), 2:]
+            priorities[part] = torch.where(apart, hashes[part] / squared, math.inf)
+    if cloud.weights is not None:
+        priorities.masked_fill_(cloud.weights[:, 0] == 0, math.inf)
+    # Sorting all the rows is only needed where most are repeats.
+    chosen = priorities.topk(min(8 * count, cloud.n_rows), largest=False, sorted=False).indices
+    if len(chosen := chosen[least(*keys[:, chosen])]) < count and 8 * count < cloud.n_rows:
+        chosen = least(hashes, priorities)
+    points = cloud.take(chosen)[:, : cloud.n_features]
+    if cloud.group is None:
+        return points
+    return gather_rows(points, cloud.group)[least(*gather_rows(keys[:, chosen].mT, cloud.group).mT)]

@@ -38,30 +38,34 @@ def first_copies(
     """
     # Where a group has more members than there are neighbours here, all of them lie before its gap.
     farthest = lengths[..., -1].where(valid, math.inf)
-    crowded = farthest < _extent(cloud) / (2 * _GAP)
+    extent = _extent(cloud)
+    crowded = farthest < extent / (2 * _GAP)
     if not bool(total(((_GAP * lengths[..., 0] <= farthest) & valid | crowded).sum(), cloud.group)):
         return None
     own = rows + cloud.offset
     exact = valid & (lengths[..., 0] == 0)
     gaps = (lengths[..., 1:] > _GAP * lengths[..., :-1]) & lengths[..., 1:].isfinite()
     gapped = valid & gaps.any(-1)
-    any_exact, any_gapped, any_crowded = total(
-        torch.stack([exact, gapped, crowded]).sum((1, 2)), cloud.group
+    packed = farthest < 2 * extent / _CLUSTER_GAP
+    any_exact, any_gapped, any_crowded, any_packed = total(
+        torch.stack([exact, gapped, crowded, packed]).sum((1, 2)), cloud.group
     ).tolist()
     if any_exact:
         return indices[..., 0].where(exact, own)
 
-    size = _FEW
+    size, any_hidden = _FEW, False
     if any_crowded:
         tightest = farthest.topk(min(_PROBES, rows.shape[1]), largest=False).indices
-        size, radius = _hidden_groups(cloud, rows.gather(1, tightest), valid.gather(1, tightest), farthest)
-        gapped |= valid & (farthest <= 10 * radius)
-        any_gapped = int(total(gapped.sum(), cloud.group))
+        probes = rows.gather(1, tightest), valid.gather(1, tightest)
+        size, radius = _hidden_groups(cloud, *probes, farthest, _MAX_GROUP if any_packed else _FEW)
+        if any_hidden := bool(radius.any()):
+            gapped |= valid & (farthest <= 10 * radius)
+            any_gapped = int(total(gapped.sum(), cloud.group))
     if not any_gapped:
         return None
 
     suspects, n_rows = flagged_rows(gapped), _sum(cloud, valid)
-    if not any_crowded and _chance_explains(cloud, take_rows(lengths, suspects), n_rows):
+    if not any_hidden and _chance_explains(cloud, take_rows(lengths, suspects), n_rows):
         return None
     wide, named = cloud.neighbors(min(size + _BEYOND + 1, cloud.size - 1), rows.gather(1, suspects))
     n_copies, radius, beyond, log_p = _largest_gap(wide.double(), size)
@@ -105,10 +109,10 @@ def _extent(cloud: Cloud) -> Tensor:
     return gather_rows(extent[None], cloud.group).amax(0)
 
 
-def _hidden_groups(cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor) -> tuple[int, Tensor]:
-    """Look far around the probes. Returns the most copies seen, and ``(batch, 1)`` their largest radius."""
-    wide = cloud.neighbors(min(_MAX_GROUP + _BEYOND + 1, cloud.size - 1), probes)[0].double()
-    n_copies, radius, _, log_p = _largest_gap(wide, _MAX_GROUP)
+def _hidden_groups(cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor, most: int) -> tuple[int, Tensor]:
+    """Look for up to ``most`` copies of the probes: the most seen, and ``(batch, 1)`` their largest radius."""
+    wide = cloud.neighbors(min(most + _BEYOND + 1, cloud.size - 1), probes)[0].double()
+    n_copies, radius, _, log_p = _largest_gap(wide, most)
     convincing = valid & (n_copies > 1) & (log_p < math.log(_FALSE_DISCOVERY_RATE))
     seen = torch.stack([n_copies, radius], -1).where(convincing[..., None], 0.0)
     n_copies, radius = gather_rows(seen.transpose(0, 1), cloud.group).amax(0).T[..., None]

@@ -1,7 +1,7 @@
 """Kernels for the lengths of chosen pairs, from their coordinate differences.
 
-Each takes ``(m, features)`` starts, ``(n, features)`` targets and the ``(m, k)`` targets that are each start's
-ends. A length depends on its two rows alone, so chunks, shards and back ends all give the same bits.
+Each takes ``(m, features)`` starts, ``(n, features)`` targets, and ``(m, k)`` ends, which are rows of the
+targets. A length depends on its two rows alone, so chunks, shards and back ends all give the same bits.
 """
 
 import functools
@@ -85,7 +85,8 @@ def _fused(starts: Tensor, targets: Tensor, ends: Tensor, run: int) -> Tensor:
     squares = starts.new_empty(ends.shape)
     # The list keeps the arrays alive while FAISS holds their addresses.
     arrays = [values.contiguous().numpy() for values in (squares, starts, targets, ends)]
-    faiss.fvec_L2sqr_by_idx(*map(faiss.swig_ptr, arrays), run, len(starts) * n_runs, ends.shape[-1])
+    kernel = faiss.fvec_L2sqr_by_idx  # type: ignore[attr-defined]
+    kernel(*map(faiss.swig_ptr, arrays), run, len(starts) * n_runs, ends.shape[-1])
     return squares.sqrt_() if n_runs == 1 else squares.sum(1, dtype=torch.float64).sqrt_().float()
 
 

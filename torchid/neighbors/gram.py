@@ -1,4 +1,4 @@
-"""The back end for small clouds: one plain product, where rounding and pruning would cost more than they save."""
+"""The back end for small clouds: one plain product, where rounding would cost more than it saves."""
 
 import math
 from collections.abc import Iterator

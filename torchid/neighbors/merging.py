@@ -50,7 +50,7 @@ def merge_copies(
 
 
 def without_identical(cloud: Cloud, original: Tensor) -> tuple[Cloud, Tensor]:
-    """Mask the exact copies within each rank, which would slow a search down. Also returns their originals."""
+    """Mask the exact copies within each rank, which would slow a search. Also returns their originals."""
     if not any(gather_objects(may_repeat(cloud.points), cloud.group)):
         return cloud, original
     if original.numel():
