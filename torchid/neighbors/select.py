@@ -22,15 +22,13 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         keys, columns = _top(keys, count)
         return keys.view(scores.dtype), columns
     # The best columns lie in the blocks with the best minima, and a minimum is far cheaper than a top-k.
-    if keys.stride(-1) == 1:
-        minima = keys.unflatten(-1, (size, -1)).amin(-2)
-    else:
-        minima = keys.mT.unflatten(-2, (size, -1)).amin(-3).mT
+    blocks = keys.unflatten(-1, (size, -1))
+    minima = blocks.amin(-2) if keys.stride(-1) == 1 else blocks.movedim(-3, -1).amin(-3).mT
     chosen = _top(minima, count, ordered=False)[1]
-    columns = chosen.unsqueeze(-2) + torch.arange(0, n_columns, minima.shape[-1], device=keys.device)[:, None]
-    columns = columns.flatten(-2)
-    keys, places = _top(keys.gather(-1, columns), count)
-    return keys.view(scores.dtype), columns.gather(-1, places)
+    members = blocks.gather(-1, chosen.unsqueeze(-2).expand(*blocks.shape[:-1], -1))
+    keys, places = _top(members.flatten(-2), count)
+    columns = chosen.gather(-1, places % count).add_(places // count, alpha=minima.shape[-1])
+    return keys.view(scores.dtype), columns
 
 
 def _top(keys: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
