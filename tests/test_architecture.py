@@ -34,7 +34,7 @@ def imported_parts(node):
 def test_parts_import_only_from_below():
     edges = {
         (path.relative_to(ROOT).with_suffix("").parts[0], other)
-        for path in ROOT.rglob("*.py")
+        for path in [*ROOT.rglob("*.py"), *ROOT.glob("*/*.pyi")]
         for other in imported_parts(ast.parse(path.read_text("utf-8")))
     }
     assert ("dimension", "neighbors") in edges
@@ -52,6 +52,9 @@ import sys
 sys.modules["faiss"] = None
 import torchid
 assert "torch" not in sys.modules
+X = torchid.datasets.random_manifold(300, 3, 40, random_state=0)
+assert round(float(torchid.estimate(X).dimension)) == round(float(torchid.nn.IntrinsicDimension()(X))) == 3
+assert "sklearn" not in sys.modules
 assert all(callable(getattr(torchid, name)) for name in torchid.__all__)
 assert "matplotlib" not in sys.modules
 X = torchid.datasets.random_manifold(3000, 3, 40, random_state=0)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,8 +33,14 @@ class Output:
         X = X if isinstance(X, Tensor) or hasattr(X, "__array__") else getattr(X, "points", X)
         return cls(X.device if isinstance(X, Tensor) else None)
 
-    def __call__(self, result: Tensor) -> Any:
-        """Convert one result. For NumPy, a 0-d tensor becomes a scalar."""
+    def __call__(self, result: Any) -> Any:
+        """Convert a tensor, or those in a dict or a dataclass. For NumPy, a 0-d tensor becomes a scalar."""
+        if isinstance(result, dict):
+            return {name: self(value) for name, value in result.items()}
+        if is_dataclass(result) and not isinstance(result, type):
+            return replace(result, **self(vars(result)))
+        if not isinstance(result, Tensor):
+            return result
         if self.device is not None:
             return result.to(self.device)
         return result.detach().cpu().numpy()[()]

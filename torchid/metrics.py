@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchid.elastic.cloud import Cloud
-from torchid.elastic.summary import principal_axes
+from torchid.elastic.summary import principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_points, check_choice, check_count
 from torchid.memory import chunks, require
 from torchid.neighbors import search
@@ -105,8 +105,7 @@ def quality_table(
     counts = [n for n in components if check_count(n, "components") <= min(len(data) - 1, data.shape[1])]
     if counts:
         cloud = Cloud(filled)
-        mean, axes = cloud.centre, principal_axes(cloud, max(counts))[0]
-        scores = (filled - mean) @ axes.T
+        (scores, axes, _), mean = principal_scores(cloud, max(counts)), cloud.centre
         for n in counts:
             embeddings[f"PC{n}"] = scores[:, :n].contiguous()
             residuals[f"PC{n}"] = _rms(data, torch.addmm(mean, scores[:, :n], axes[:n]))

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from tests.dimension.record_dadapy import inputs
-from torchid import datasets
-from torchid import dimension as ours
+from torchid import datasets, dimension as ours
 from torchid.dimension.danco import concentration
 from torchid.dimension.patches import Patches
 from torchid.neighbors import neighborhood

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated

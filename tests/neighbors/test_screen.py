@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.neighbors.truth import all_distances, array, curved
 from torchid.neighbors.cells import Cells

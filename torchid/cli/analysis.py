@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
 import torchid
 from torchid.cli.arguments import COMMANDS
@@ -56,13 +55,12 @@ def _attempt(part: str, compute: Callable[[], list[str]], summary: dict[str, Any
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            # The findings tell of a fit that did not converge, without the warning's advice for Python.
-            warnings.simplefilter("ignore", ConvergenceWarning)
             notes = compute()
     except Exception as error:
         summary["skipped"][part] = explain(error)
         return
-    notes += dict.fromkeys(str(w.message) for w in caught if issubclass(w.category, UserWarning))
+    # Not its subclass ConvergenceWarning: the findings tell of that, without the advice for Python.
+    notes += dict.fromkeys(str(w.message) for w in caught if w.category is UserWarning)
     summary["notes"] += [f"{part.capitalize()}: {note}" for note in notes]
     summary["seconds"][part] = round(time.perf_counter() - start, 3)
 

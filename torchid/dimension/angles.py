@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import TIE, NeighborEstimator, check_ties, per_point, ranks
+from torchid.dimension.base import NeighborEstimator, per_point, ranks
 from torchid.dimension.patches import centred, map_patches
+from torchid.dimension.ties import TIE, check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_choice
 from torchid.neighbors import Neighborhood

@@ -1,6 +1,6 @@
-"""The shell that the dimension estimators share: one way in, the check for ties, and one way out."""
+"""The shell that the dimension estimators share: one way in and one way out."""
 
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -8,55 +8,12 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.dimension.ratios import masked_count, masked_mean, masked_sum
+from torchid.dimension.ratios import masked_mean
+from torchid.dimension.ties import TIE, which_cloud
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, check_count
 from torchid.neighbors import Neighborhood, neighborhood
 from torchid.sampling import Seed, make_generator
-
-TIE = 1e-4
-"""Distances this close, relatively, are tied: rounding to float32 separates a lattice's by less."""
-MAX_TIED_SHARE = 0.2
-# In a handful of points, chance alone ties a large share.
-_FEW_TIES = 15
-
-
-class TiesError(ValueError):
-    """Too many neighbour distances are equal for an estimator that assumes continuous data."""
-
-
-def tied_share(distances: Tensor) -> Tensor:
-    """The share of each point's steps from rank to rank that lie in a tie with its first or last distance.
-
-    ``(..., points, k) -> (..., points)``. Ties between the two ends bias the ratio estimators little.
-    """
-    with_last = distances[..., :-1] * (1 + TIE) >= distances[..., -1:]
-    with_first = distances[..., 1:] <= distances[..., :1] * (1 + TIE)
-    return (with_last | with_first).mean(-1, dtype=distances.dtype)
-
-
-def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) -> None:
-    """Raise `TiesError` if ties among ``(..., points, k)`` distances would bias an estimate."""
-    shares = tied_share(distances)
-    tied, count = masked_sum(shares, mask, group), masked_count(shares, mask, group)
-    defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
-    if defeated.any():
-        raise TiesError(
-            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares "
-            f"are ties{_which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
-            "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
-        )
-
-
-def _which_cloud(failed: Tensor) -> str:
-    return f" in cloud {int(failed.flatten().byte().argmax())}" if failed.ndim else ""
-
-
-def convert(result: Any, output: Output) -> Any:
-    """A tensor, or a dataclass that holds tensors, in the input's kind."""
-    if is_dataclass(result) and not isinstance(result, type):
-        return replace(result, **{f.name: convert(getattr(result, f.name), output) for f in fields(result)})
-    return output(result) if isinstance(result, Tensor) else result
 
 
 class DimensionEstimator(Estimator):
@@ -70,13 +27,13 @@ class DimensionEstimator(Estimator):
         if failed.any():
             raise ValueError(
                 f"{type(self).__name__} is undefined on these {points.shape[-2]} sample(s)"
-                f"{_which_cloud(failed)}: they are too few, or too many of their distances are ties. "
+                f"{which_cloud(failed)}: they are too few, or too many of their distances are ties. "
                 "Use torchid.estimate."
             )
         self._check_features(X, points, reset=True)
         output = Output.like(X)
         for name, result in results.items():
-            setattr(self, f"{name}_", convert(result, output))
+            setattr(self, f"{name}_", output(result))
         return self
 
 

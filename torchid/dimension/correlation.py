@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, check_ties, ranks
+from torchid.dimension.base import NeighborEstimator, ranks
 from torchid.dimension.ratios import masked_quantile
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_count
 from torchid.memory import budget

@@ -10,9 +10,10 @@ import torch
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, check_ties, ranks
+from torchid.dimension.base import NeighborEstimator, ranks
 from torchid.dimension.patches import Patches
 from torchid.dimension.ratios import gride, masked_mean
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.neighbors import Neighborhood, Space, search
 from torchid.sampling import make_generator

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, check_ties, per_point, ranks
+from torchid.dimension.base import NeighborEstimator, per_point, ranks
 from torchid.dimension.intervals import effective_count, gamma_interval, pooled_design
 from torchid.dimension.ratios import gride, masked_count, masked_mean, pooled_dimension, ratio_statistic
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_number
 from torchid.neighbors import Neighborhood

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, check_ties
+from torchid.dimension.base import NeighborEstimator
 from torchid.dimension.ratios import masked_mean
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_count, check_number
 from torchid.memory import chunks

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import digamma
 from torch import Tensor
 
-from torchid.dimension.base import MAX_TIED_SHARE, tied_share
 from torchid.dimension.survey import Rung
+from torchid.dimension.ties import MAX_TIED_SHARE, tied_share
 
 # A direction with less than this share of the largest variance is absent.
 _ABSENT = 1e-6

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from torchid.dimension.base import convert
 from torchid.dimension.profile import Profile
 from torchid.dimension.reading import Reading
 from torchid.dimension.scales import Scales, gride_scales
@@ -16,6 +15,8 @@ from torchid.neighbors.api import open_cloud
 from torchid.sampling import Seed, make_generator
 
 _QUERIES = 1024
+# On so few rows the interval reaches to the number of features, which distances do not tell.
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def estimate(
         found = measure(
             data, random_state, max_queries, metric=metric, period=period, mask=mask, device=device
         )
-        return convert(_conclude(*found, tail), output)
+        return output(_conclude(*found, tail))
 
     if known is not None:
         metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
@@ -105,7 +106,7 @@ def estimate(
     def joined(values: list[Any]) -> Any:
         if isinstance(values[0], torch.Tensor):
             return output(torch.stack(values).unflatten(0, points.shape[:-2]))
-        return [convert(value, output) for value in values]
+        return [output(value) for value in values]
 
     return Estimate(
         *(joined([getattr(result, field.name) for result in results]) for field in fields(Estimate))
@@ -127,7 +128,7 @@ def measure(
 
 def _is_wide(X: ArrayLike | Neighbors) -> bool:
     """Whether one pass for all the distances is cheaper than gathering so many features for every patch."""
-    return isinstance(X, torch.Tensor) and X.ndim == 2 and ESTIMATE_K < len(X) < X.shape[1] / 2
+    return isinstance(X, torch.Tensor) and X.ndim == 2 and _FEW_ROWS < len(X) < X.shape[1] / 2
 
 
 def _conclude(hood: Neighborhood, rungs: list[Rung], profile: Profile, tail: float) -> Estimate:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sklearn.utils.validation import check_is_fitted
 
-from torchid.dimension.base import NeighborEstimator, check_ties
+from torchid.dimension.base import NeighborEstimator
 from torchid.dimension.intervals import (
     effective_count,
     gamma_interval,
@@ -15,6 +15,7 @@ from torchid.dimension.intervals import (
     pooled_design,
 )
 from torchid.dimension.ratios import line_fit, masked_count, masked_sum, ordered_ratios, ratio_statistic
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import Output, as_tensor, check_choice, check_number
 from torchid.neighbors import Neighborhood

@@ -87,7 +87,7 @@ class ElasticEstimator(Estimator):
 
     def _starts_in_span(self) -> bool:
         """Whether the nodes start, and so stay, in the span of the data."""
-        return True
+        raise NotImplementedError
 
     def _mesh(self, nodes: Tensor) -> tuple[Tensor, list[np.ndarray]]:
         """The vertices and faces to project on."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchid.distributed import gather_rows, total
 from torchid.elastic.assignment import closeness, dual, product, widen
-from torchid.elastic.cloud import Rows
+from torchid.elastic.cloud import Cloud, Rows
 from torchid.elastic.span import Span, fill_gaps
 
 _DENSE_FEATURES = 400
@@ -100,6 +100,16 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
     pad = torch.nn.functional.pad
     spreads = pad(variances.clamp(min=0).sqrt(), (0, spare))
     return pad(axes, (0, 0, 0, spare)).to(cloud.device), spreads.to(cloud.device)
+
+
+def principal_scores(cloud: Cloud, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """``(points, axes)`` scores in the data's units, NaN for far-out rows; then the `principal_axes`."""
+    (axes, spreads), size = principal_axes(cloud, n_axes), cloud.n_features
+    scores = [
+        (rows[:, :size] @ axes.mT).masked_fill_(rows[:, size, None] > cloud.fence**2, math.nan)
+        for rows, _ in cloud.blocks()
+    ]
+    return torch.cat(scores) * cloud.scale, axes, spreads
 
 
 def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:

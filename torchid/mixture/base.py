@@ -59,12 +59,7 @@ class MixtureEstimator(Estimator):
         results = {name: values[data.inverse] for name, values in per_point.items()} | others
         results |= {"n_components": probabilities.shape[1], "n_duplicates": data.n_duplicates}
         for name, result in results.items():
-            setattr(self, f"{name}_", self._convert(result))
-
-    def _convert(self, result: Any) -> Any:
-        if isinstance(result, dict):
-            return {name: self._convert(value) for name, value in result.items()}
-        return self._output(result) if isinstance(result, Tensor) else result
+            setattr(self, f"{name}_", self._output(result))
 
     def _fitted(self, name: str) -> Tensor:
         """A fitted attribute as a tensor on the device of the fit."""

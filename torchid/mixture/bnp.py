@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.dimension.base import TIE
+from torchid.dimension.ties import TIE
 from torchid.inputs import check_number
 from torchid.mixture.bayesian import BayesianMixture, check_components
 from torchid.mixture.data import Data

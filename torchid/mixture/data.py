@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import check_ties
 from torchid.dimension.ratios import ratio_statistic
+from torchid.dimension.ties import check_ties
 from torchid.distributed import Group, first_row, gather_rows
 from torchid.inputs import ArrayLike, Device, as_points, as_tensor, check_count, float_type
 from torchid.mixture.model import N_RATIOS

@@ -9,7 +9,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.dimension.base import TIE
+from torchid.dimension.ties import TIE
 from torchid.distributed import Group, gather_rows, together
 from torchid.inputs import ArrayLike, check_count, check_number
 from torchid.memory import require

@@ -109,8 +109,10 @@ def _extent(cloud: Cloud) -> Tensor:
     return gather_rows(extent[None], cloud.group).amax(0)
 
 
-def _hidden_groups(cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor, most: int) -> tuple[int, Tensor]:
-    """Look for up to ``most`` copies of the probes: the most seen, and ``(batch, 1)`` their largest radius."""
+def _hidden_groups(
+    cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor, most: int
+) -> tuple[int, Tensor]:
+    """Look for up to ``most`` copies of the probes: how many, and ``(batch, 1)`` their largest radius."""
     wide = cloud.neighbors(min(most + _BEYOND + 1, cloud.size - 1), probes)[0].double()
     n_copies, radius, _, log_p = _largest_gap(wide, most)
     convincing = valid & (n_copies > 1) & (log_p < math.log(_FALSE_DISCOVERY_RATE))

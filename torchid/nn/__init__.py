@@ -1,18 +1,6 @@
 """Layers and losses on intrinsic dimension and elastic energy, and probes of a network's representations."""
 
-from torchid.nn.accumulator import DimensionAccumulator
-from torchid.nn.dimension import DimensionLoss, IntrinsicDimension, MemoryQueue
-from torchid.nn.elastic import ElasticLayer
-from torchid.nn.probing import probe
-from torchid.nn.profile import LayerDimension, Profile
+import torchid.nn.distances  # noqa: F401  An exported program needs its op to be registered.
+from torchid.lazy import exports
 
-__all__ = [
-    "DimensionAccumulator",
-    "DimensionLoss",
-    "ElasticLayer",
-    "IntrinsicDimension",
-    "LayerDimension",
-    "MemoryQueue",
-    "Profile",
-    "probe",
-]
+__getattr__, __dir__, __all__ = exports(__name__, __file__)

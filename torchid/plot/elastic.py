@@ -7,7 +7,7 @@ import torch
 from matplotlib.lines import Line2D
 
 from torchid.elastic.cloud import Cloud
-from torchid.elastic.summary import principal_axes
+from torchid.elastic.summary import principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_tensor, check_points
 from torchid.plot.common import class_colors, literal, to_numpy
 
@@ -49,11 +49,9 @@ def principal_view(
     """
     points = check_points(model.impute(X))
     cloud = Cloud(points, robust=model.trimming_radius_ is not None)
-    directions, spreads = principal_axes(cloud, n_axes)
-    scores = torch.cat([rows[:, : cloud.n_features] @ directions.mT for rows, _ in cloud.blocks()])
-    scores[torch.cat([rows[:, cloud.n_features] for rows, _ in cloud.blocks()]) > cloud.fence**2] = torch.nan
+    scores, directions, spreads = principal_scores(cloud, n_axes)
     nodes = to_numpy(cloud.encode(as_tensor(model.nodes_)) @ directions.mT) * cloud.scale
-    scatter(ax, to_numpy(scores) * cloud.scale, labels)
+    scatter(ax, to_numpy(scores), labels)
     lines = segments(nodes, to_numpy(model.edges_))
     ax.plot(*lines.T, color="0.1", linewidth=width, marker="o", markersize=2.2 * width, zorder=3)
     for k, name in enumerate("xyz"[:n_axes]):

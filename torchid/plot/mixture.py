@@ -7,7 +7,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 
 from torchid.elastic.cloud import Cloud
-from torchid.elastic.summary import principal_axes
+from torchid.elastic.summary import principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_points, check_choice
 from torchid.plot.common import axes, class_colors, literal, to_numpy
 
@@ -54,11 +54,7 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
         raise ValueError(f"X must have the {len(labels)} rows that were fitted; got {len(points)}.")
     ax = axes(ax)
     if points.shape[1] > 2:
-        cloud = Cloud(points)
-        directions = principal_axes(cloud, 2)[0]
-        points = cloud.scale * torch.cat(
-            [part[:, : cloud.n_features] @ directions.mT for part, _ in cloud.blocks()]
-        )
+        points = principal_scores(Cloud(points), 2)[0]
         ax.set(xlabel="PC 1", ylabel="PC 2")
     coordinates = to_numpy(points)
     heights = coordinates[:, 1] if coordinates.shape[1] > 1 else to_numpy(model.dimension_pw_)[rows]

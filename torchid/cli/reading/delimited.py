@@ -155,6 +155,8 @@ def _is_numeric_header(row: list[str], below: list[list[str]], numeric: set[int]
 
 
 def _decimal_mark(body: list[list[str]], numeric: set[int], sep: str) -> str:
+    if sep != ";" and not any("," in "".join(row) for row in body):
+        return "."
     cells = [cell for row in body for i, cell in enumerate(row) if i in numeric and NUMBER.fullmatch(cell)]
     marked = [cell for cell in cells if "." in cell or "," in cell]
     # 1,234 and 1.234 may each be a fraction or a thousand; other numbers show which mark is the decimal one.

@@ -1,0 +1,44 @@
+"""Tied neighbour distances, which defeat the estimators that assume continuous data."""
+
+from torch import Tensor
+
+from torchid.dimension.ratios import masked_count, masked_sum
+from torchid.distributed import Group
+
+TIE = 1e-4
+"""Distances this close, relatively, are tied: rounding to float32 separates a lattice's by less."""
+MAX_TIED_SHARE = 0.2
+# In a handful of points, chance alone ties a large share.
+_FEW_TIES = 15
+
+
+class TiesError(ValueError):
+    """Too many neighbour distances are equal for an estimator that assumes continuous data."""
+
+
+def tied_share(distances: Tensor) -> Tensor:
+    """The share of each point's steps from rank to rank that lie in a tie with its first or last distance.
+
+    ``(..., points, k) -> (..., points)``. Ties between the two ends bias the ratio estimators little.
+    """
+    with_last = distances[..., :-1] * (1 + TIE) >= distances[..., -1:]
+    with_first = distances[..., 1:] <= distances[..., :1] * (1 + TIE)
+    return (with_last | with_first).mean(-1, dtype=distances.dtype)
+
+
+def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) -> None:
+    """Raise `TiesError` if ties among ``(..., points, k)`` distances would bias an estimate."""
+    shares = tied_share(distances)
+    tied, count = masked_sum(shares, mask, group), masked_count(shares, mask, group)
+    defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
+    if defeated.any():
+        raise TiesError(
+            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares "
+            f"are ties{which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
+            "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
+        )
+
+
+def which_cloud(failed: Tensor) -> str:
+    """For a message: the first cloud of a batch that failed."""
+    return f" in cloud {int(failed.flatten().byte().argmax())}" if failed.ndim else ""
