@@ -6,6 +6,7 @@ python -m benchmarks.dimension_accuracy estimate|estimators|coverage
 import sys
 import time
 from collections import defaultdict
+from itertools import chain
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -183,9 +184,22 @@ def problems(n_seeds):
                 yield group, name, d, sample(rng).reshape(N, -1)
 
 
+def cluster_problems(n_runs=200):
+    """2 to 30 separate blobs of one dimension, of equal or very unequal sizes, in one subspace or in many."""
+    for seed in range(5 * FIRST_SEED, 5 * FIRST_SEED + n_runs):
+        rng = np.random.default_rng(seed)
+        d, count = rng.choice([2, 3, 5, 8, 12, 20, 40]), rng.choice([2, 3, 5, 10, 30])
+        n, n_features = count * rng.choice([30, 100, 500]), d * rng.choice([1, 1, 3])
+        labels = rng.zipf(1.5, n) % count if rng.random() < 0.35 else rng.integers(count, size=n)
+        latent = rng.normal(size=(n, d)) if rng.random() < 0.6 else rng.uniform(-1.7, 1.7, (n, d))
+        axes = np.linalg.qr(rng.normal(size=(count, n_features, d)))[0][labels * rng.integers(2)]
+        centres = rng.choice([4, 10, 100]) * rng.normal(size=(count, n_features))
+        yield "clusters", f"d = {d}", d, centres[labels] + np.einsum("nij,nj->ni", axes, latent)
+
+
 def estimate_table(n_seeds=10):
     groups, answers = defaultdict(list), defaultdict(list)
-    for group, name, d, X in problems(n_seeds):
+    for group, name, d, X in chain(problems(n_seeds), cluster_problems()):
         result = torchid.estimate(X)
         low, high = result.interval
         groups[group].append((abs(result.dimension / d - 1), result.dimension == d, low <= d <= high))

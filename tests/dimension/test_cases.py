@@ -53,6 +53,18 @@ def test_units_offsets_and_idle_columns_change_nothing(fit, name):
 
 
 @pytest.mark.parametrize("name", METRIC)
+@pytest.mark.parametrize("far", [30, 1e3, 1e9])
+def test_an_outlier_changes_little(fit, name, far):
+    # The outlier replaces a row, so that PH draws the same subsamples.
+    assert fit(name, np.r_[G[:1] * far, G[1:]]).dimension_ == pytest.approx(fit(name, G).dimension_, rel=0.03)
+
+
+def test_ess_refuses_a_simplex(fit):
+    with pytest.raises(ValueError, match="undefined"):
+        fit("ESS", np.eye(100))
+
+
+@pytest.mark.parametrize("name", METRIC)
 def test_distances_and_neighbours_stand_in_for_points(fit, name):
     expected = fit(name, G).dimension_
     assert fit(name, cdist(G, G), metric="precomputed").dimension_ == pytest.approx(expected, rel=1e-6)

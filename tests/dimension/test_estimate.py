@@ -129,6 +129,25 @@ def test_awkward_input(estimate, name):
     assert np.isfinite(result.scales.intervals).all()
 
 
+@pytest.mark.parametrize(("d", "n_features"), [(5, 5), (10, 30), (20, 20)])
+@pytest.mark.parametrize(("count", "size"), [(3, 300), (10, 100), (20, 60)])
+def test_separate_clusters_read_the_dimension_within_them(estimate, d, n_features, count, size):
+    rng = np.random.default_rng(0)
+    X = np.repeat(100 * rng.normal(size=(count, n_features)), size, 0)
+    X[:, :d] += rng.normal(size=(len(X), d))
+    result = estimate(X)
+    assert result.dimension == pytest.approx(d, rel=0.1)
+    assert any(note.startswith("Clusters") for note in result.notes)
+
+
+def test_many_small_groups_of_replicates_are_noise_on_their_surface(estimate):
+    rng = np.random.default_rng(0)
+    sites = np.c_[rng.random((400, 2)), np.zeros((400, 8))]
+    result = estimate(np.repeat(sites, 20, 0) + 1e-3 * rng.normal(size=(8000, 10)))
+    assert result.dimension == 2
+    assert not any(note.startswith("Clusters") for note in result.notes)
+
+
 def test_extreme_features_leave_the_answer_in_its_bracket():
     profile = measure(datasets.random_manifold(600, 30, 300, curvature=2, random_state=0), 0)[2]
     uneven = dataclasses.replace(profile, density=profile.density + 10, mixing=profile.mixing + 10)

@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import cells, pruning, scanning, tiles
+from torchid.neighbors import cells, differences, pruning, scanning, tiles
 
 G, W = gaussian(), rotated()
 RNG = np.random.default_rng(1)
@@ -27,6 +27,9 @@ CASES = {
     "constant column": np.c_[G, np.full(1000, 7.0)],
     "fewer rows than features": W[:50],
     "full-rank noise": gaussian(600, 300).astype(np.float32),
+    "squares near overflow": G.astype(np.float32) * np.float32(4e18),
+    "a prime number of features": gaussian(200, 1031).astype(np.float32),
+    "rows of several runs": gaussian(200, 3000).astype(np.float32),
     "heavy tails": RNG.standard_cauchy((1000, 12)).astype(np.float32),
 }
 TIED = {
@@ -137,6 +140,27 @@ def test_other_metrics(X, metric, period, backend, device):
         assert_exact(
             torchid.knn(X, 4, metric, backend, period=period, device=device), X, metric, period, n_rows=100
         )
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("n_features", [1024, 1031, 100_000])
+def test_float32_sums_of_many_equal_terms(n_features, fused, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(differences, "faiss_is_safe", lambda: False)
+    X = np.float32(0.1) * (np.random.default_rng(0).random((20, n_features)) < 0.5)
+    assert_exact(torchid.knn(X, 3), X)
+
+
+def test_float64_lengths_that_differ_in_their_last_bits_keep_their_order(device):
+    X = np.r_[0, 1 + 2.0**-52 * np.random.default_rng(0).permutation(500)][:, None]
+    found = torchid.knn(X, 400, device=device)
+    np.testing.assert_array_equal(found.indices[0], X[:, 0].argsort()[1:401])
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_faiss_is_not_used_unasked_where_it_can_crash(platform, monkeypatch):
+    monkeypatch.setattr(differences.sys, "platform", platform)
+    assert not differences.faiss_is_safe.__wrapped__()
 
 
 def test_precomputed_equals_coordinates(device):

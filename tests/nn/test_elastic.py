@@ -114,3 +114,14 @@ def test_bad_input_is_named():
         ElasticLayer.from_estimator(torchid.ElasticMap())
     with pytest.raises(MemoryError, match="GB"):
         ElasticLayer(10**12)
+
+
+@pytest.mark.parametrize("output", ["coordinates", "projection"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others(output, value, device):
+    layer, Z = ElasticLayer(4, (3, 3), output=output).to(device), torch.tensor(saddle(20), device=device)
+    expected = layer(Z)
+    Z[7, 2] = value
+    found, others = layer(Z), torch.arange(20, device=device) != 7
+    assert found[7].isnan().all()
+    torch.testing.assert_close(found[others], expected[others])

@@ -64,7 +64,8 @@ def skewness_dimension(skewness: Tensor, statistic: str = "sine") -> Tensor:
     else:
         table = (2 * at - above - below).exp()
     whole = torch.searchsorted(table, skewness.contiguous()).clamp(1, _MAX_DIMENSION - 1)
-    return whole + ((skewness - table[whole - 1]) / (table[whole] - table[whole - 1])).clamp(0, 1)
+    share = ((skewness - table[whole - 1]) / (table[whole] - table[whole - 1])).clamp(0, 1)
+    return (whole + share).masked_fill(skewness > table[-1], math.inf)
 
 
 @dataclass(eq=False, repr=False)
@@ -112,4 +113,8 @@ class ESS(NeighborEstimator):
         skewness = map_patches(
             hood, lambda patches: simplex_skewness(centred(patches.gram()), self.statistic)
         )
-        return per_point(hood, skewness_dimension(skewness, self.statistic), group)
+        values = skewness_dimension(skewness, self.statistic)
+        if hood.space.metric != "hamming":
+            # Equally distant points, such as one-hot codes, are nearer to orthogonal than random ones.
+            values = values.masked_fill(values > 4 * hood.source.shape[-1] + 20, math.inf)
+        return per_point(hood, values, group)

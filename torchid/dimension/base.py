@@ -8,7 +8,7 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.dimension.ratios import masked_mean
+from torchid.dimension.ratios import masked_mean, usual
 from torchid.dimension.ties import TIE, which_cloud
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, check_count
@@ -123,6 +123,6 @@ def per_point(
     sample of the points was queried, ``dimension_pw`` is None.
     """
     usable = hood.valid & (values > 0) & (values < 1 / TIE)
-    dimension = masked_mean(values, usable, group) if pooled is None else pooled
+    dimension = masked_mean(values, usual(values, usable, group), group) if pooled is None else pooled
     values = values.where(usable, dimension[..., None])
     return {"dimension": dimension, "dimension_pw": hood.per_input(values) if hood.rows is None else None}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator, ranks
 from torchid.dimension.patches import Patches
-from torchid.dimension.ratios import gride, masked_mean
+from torchid.dimension.ratios import gride, masked_mean, usual
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.neighbors import Neighborhood, Space, search
@@ -45,6 +45,7 @@ def concentration(distances: Tensor, patches: Patches, mask: Tensor | None = Non
     """``(..., 3)``: MiND_ML on ``(..., points, k + 1)`` distances, and the mean `von_mises` fit."""
     angles = patches.map(lambda some: von_mises(some.gram()[:, :-1, :-1])).view(*distances.shape[:-1], 2)
     dimension = gride((distances[..., -1] / distances[..., 0]).log(), 1, distances.shape[-1], mask)
+    mask = usual(angles[..., 1], mask)
     return torch.stack([dimension, *(masked_mean(values, mask) for values in angles.unbind(-1))], -1)
 
 

@@ -59,7 +59,7 @@ class Evidence:
 def _patch(profile: Profile) -> int:
     """The smallest patches that show every direction of the finest scale, or else the largest."""
     wanted = max(8, 2 * profile.ratios[profile.usable[0]])
-    return int((profile.sizes[:-1] >= min(wanted, profile.sizes[:-1].max())).argmax())
+    return int((profile.sizes[:-1] >= min(wanted, profile.sizes[: profile.inner].max())).argmax())
 
 
 def _shortfall(profile: Profile) -> float:
@@ -170,8 +170,11 @@ def _thinness(profile: Profile, m: np.ndarray) -> np.ndarray:
 def _coarse_features(profile: Profile, m: np.ndarray) -> tuple[np.ndarray, Features, np.ndarray]:
     """Those of the low dimensions ``m`` to which the curve comes down where the patches show a gap."""
     at = profile.usable
-    excess = np.log(profile.ratios[at, None] / m)
-    gaps = profile.gaps[np.minimum(at + 1, len(profile.ranks))][:, m] * (profile.sizes[at, None] > 1.5 * m)
+    following = np.minimum(at + 1, len(profile.ranks))
+    # Across a gulf the curve plunges, and the patches show a few clusters' centres.
+    clean = ~(profile.crossing[at] | np.r_[profile.crossing, False][following])[:, None]
+    excess = np.where(clean, np.log(profile.ratios[at, None] / m), 1)
+    gaps = profile.gaps[following][:, m] * (profile.sizes[at, None] > 1.5 * m) * clean
     scores = gaps * (excess < 0.9) - 2 * excess.clip(0)
     # A clear tangent space at a finer scale is a manifold there, not noise, which fills every direction.
     whole = np.arange(profile.span)

@@ -21,12 +21,23 @@ from torchid.neighbors.merging import tree_roots
 
 _SIZES = 8
 _TREE_NEIGHBORS = 24
+_SPARSE = 3
 
 
 def growth_dimension(sizes: Tensor, mean_edges: Tensor, power: float) -> Tensor:
     """``-power`` over the slope of ``log mean_edges`` on ``log sizes``: ``(..., samples) -> (...)``."""
     x = sizes.log() - sizes.log().mean(-1, keepdim=True)
     return -power * x.square().sum(-1) / (x * mean_edges.log()).sum(-1)
+
+
+def sparse_weights(distances: Tensor, mask: Tensor, group: Group = None) -> Tensor:
+    """Factors on the points' edges: ``(..., points, k) -> (..., points)``, 1 except where points are sparse.
+
+    An outlier's edge doesn't shrink as points are added, and can be longer than all the others together. Each
+    region's length follows the same law, so weights that are equal in all subsamples change no exponent.
+    """
+    radii = distances[..., -1]
+    return (_SPARSE * masked_mean(radii.log(), mask, group).exp()[..., None] / radii).clamp_max(1).square()
 
 
 def thinned_edges(edges: Tensor, k: int, shares: Tensor) -> Tensor:
@@ -82,7 +93,8 @@ class KNNGraph(NeighborEstimator):
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
         check_ties("KNNGraph", hood.distances[..., : 2 * self.k], hood.valid, group)
         power = check_number(self.power, "power", 0, 8)
-        edges = masked_mean(hood.distances.mT**power, hood.valid[..., None, :], group)
+        lengths = hood.distances * sparse_weights(hood.distances, hood.valid, group)[..., None]
+        edges = masked_mean(lengths.mT**power, hood.valid[..., None, :], group)
         shares = torch.logspace(-2, 0, _SIZES, base=2, dtype=edges.dtype, device=edges.device)
         return {"dimension": growth_dimension(shares, thinned_edges(edges, self.k, shares), power)}
 
@@ -123,6 +135,8 @@ class PH(NeighborEstimator):
         once = valid[..., None] & ((nodes < ends) | (lengths >= lengths[..., -1].flatten()[ends]))
         lengths, order = lengths[once].sort()
         first, second = nodes.expand_as(ends)[once][order], ends[once][order]
+        weights = sparse_weights(hood.distances, hood.valid).flatten()
+        lengths *= torch.minimum(weights[first], weights[second])
 
         wanted = max(32, 8192 // n_rows) if self.n_subsamples is None else self.n_subsamples
         shares = torch.linspace(0.5, 1, check_count(wanted, "n_subsamples", 2), device=device)

@@ -11,6 +11,9 @@ from torchid.dimension.ties import MAX_TIED_SHARE, tied_share
 
 # A direction with less than this share of the largest variance is absent.
 _ABSENT = 1e-6
+# A step from one neighbour to the next crosses a gulf if it is wider than between any lattice's shells, and
+# its spacing is this many times the mean on a line.
+_GULF_RATIO, _GULF_SPACING, _GULF_SHARE = 1.5, 6, 0.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Profile:
         sizes: the neighbours in a patch.
         ratios: the dimension that the growth of the distances shows, without any correction.
         ties: the share of tied distances.
+        gulfs: the share of the patches that cross a gulf to reach a few other clusters.
         density: the standard deviation of the log radius.
         mixing: the variance of the points' own log dimensions, beyond chance.
         balance: the share of the neighbours' squared offsets that remains about their mean.
@@ -36,6 +40,7 @@ class Profile:
     sizes: np.ndarray
     ratios: np.ndarray
     ties: np.ndarray
+    gulfs: np.ndarray
     density: np.ndarray
     mixing: np.ndarray
     balance: np.ndarray
@@ -57,9 +62,21 @@ class Profile:
         )
         span = int(spans.max())
         gaps, tails = gaps[:, : span + 2].copy(), tails[:, : span + 2].copy()
-        ratios, ties, density, mixing, balance = by_distance
+        ratios, ties, gulfs, density, mixing, balance = by_distance
         return cls(
-            n_points, ranks, sizes, ratios, ties, density, mixing, balance, participation, gaps, tails, span
+            n_points,
+            ranks,
+            sizes,
+            ratios,
+            ties,
+            gulfs,
+            density,
+            mixing,
+            balance,
+            participation,
+            gaps,
+            tails,
+            span,
         )
 
     @property
@@ -74,8 +91,20 @@ class Profile:
         return np.arange(min(max(1, self.tied), end - 1), end)
 
     @property
+    def crossing(self) -> np.ndarray:
+        """True at the rungs where more than a few patches cross a gulf."""
+        return self.gulfs > _GULF_SHARE
+
+    @property
+    def inner(self) -> int:
+        """How many of the first rungs stay within a cluster. They include one that is usable."""
+        return max(int((~self.crossing).cumprod().sum()), self.usable[0] + 1)
+
+    @property
     def whole(self) -> int:
-        """The row that stands for the whole cloud: a patch's, if an outlier or a gulf dwarfs all else."""
+        """The row that stands for the whole cloud: a patch's, if clusters or an outlier dwarf all else."""
+        if self.crossing.any() and self.sizes[self.inner - 1] > 2 * self.ratios[self.usable[0]]:
+            return self.inner - 1
         reaching = np.flatnonzero(self.gaps[:, self.span])
         # Every absent direction adds its floor to the tail.
         dwarfed = self.tails[-1, 1] < 1e-4 + _ABSENT * self.sizes[-1]
@@ -85,6 +114,10 @@ class Profile:
 def _distance_summary(rung: Rung) -> tuple[float, ...]:
     distances = rung.distances.cpu()
     logs, k = distances.log().numpy(), distances.shape[1]
+    least = np.maximum(np.log(_GULF_RATIO), _GULF_SPACING / np.arange(k // 8 + 1, k))
+    crosses = (np.diff(logs[:, k // 8 :]) > least).any(1)
+    if _GULF_SHARE / 2 < crosses.mean() < 0.5:
+        logs = logs[~crosses]
     # The mean of log r_j is digamma(j) / d and a constant. Blocks of ranks smooth the steps of a lattice.
     expected, found = (
         v[k // 2 :].mean() - v[k // 4 : k // 2].mean() for v in (digamma(np.arange(k) + 1), logs.mean(0))
@@ -95,6 +128,7 @@ def _distance_summary(rung: Rung) -> tuple[float, ...]:
     return (
         expected / max(found, 1e-3),
         float(ties),
+        crosses.mean(),
         logs[:, -1].std(),
         own.var() - 1 / (k - 1.5),
         float(balance),

@@ -52,6 +52,18 @@ def masked_quantile(values: Tensor, q: float, mask: Tensor | None = None) -> Ten
     return below.lerp(above, position.frac()).squeeze(-1)
 
 
+def usual(values: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
+    """The points that count, less the few whose positive value would set a mean alone: ``(..., points)``.
+
+    Those exceed three times the 99th percentile. Seen from an outlier, all its neighbours are equally far and
+    lie in one direction, so its own estimate has no bound.
+    """
+    mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
+    ordered = gather_rows(values.where(mask, torch.inf), group).sort(-1).values
+    place = (0.99 * (masked_count(values, mask, group) - 1)).long().clamp_min(0)
+    return mask & (values <= 3 * ordered.gather(-1, place[..., None]))
+
+
 def pooled_dimension(
     statistic: Tensor, n_ratios: int, mask: Tensor | None = None, group: Group = None
 ) -> Tensor:

@@ -65,6 +65,11 @@ class Reading:
                 f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the "
                 f"answer is read at a radius of {radius:.3g}."
             )
+        if len(sizes := profile.ranks[self.rung :][profile.gulfs[self.rung :] > 0.5]):
+            notes.append(
+                f"Clusters: most points lie in separate groups of up to about {sizes[0]:,}. The answer is "
+                "the dimension within a group."
+            )
         if not (self.plateau or self.sure) and len(curve) > 2:
             notes.append(
                 f"No plateau: the distance ratios move between {curve.min():.1f} and {curve.max():.1f}, so "

@@ -141,7 +141,9 @@ class ElasticLayer(nn.Module):
         return vertices, torch.cat(corners), torch.cat(weights)
 
     def _like(self, Z: Tensor, rows: Tensor) -> Tensor:
-        return rows.view(*Z.shape[:-1], -1).to(torch.promote_types(Z.dtype, self.nodes.dtype))
+        rows = rows.view(*Z.shape[:-1], -1).to(torch.promote_types(Z.dtype, self.nodes.dtype))
+        # A layer can't wait for the host to refuse a NaN or inf, but it must not hide one.
+        return rows.where(Z.isfinite().all(-1, keepdim=True), math.nan)
 
     def extra_repr(self) -> str:
         return f"{self.nodes.shape[1]}, {self.lattice.topology} {self.lattice.shape}, output={self.output!r}"

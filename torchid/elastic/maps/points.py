@@ -69,7 +69,10 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         )
         cells = sketch.cells
         if cells.n_rows < size:
-            raise ValueError(f"n_nodes={size} is more than the {cells.n_rows} distinct rows of X.")
+            raise ValueError(
+                f"n_nodes={size} is more than the {cells.n_rows} distinct rows of X. Beside a far-out row "
+                'the others can look alike: remove it, or set trimming_radius="auto".'
+            )
         radius, springs = self._radius(cloud, cells), make_springs(edges, edges, 0.0, 0.0)
 
         def start(reach: float) -> Tensor:
