@@ -59,6 +59,19 @@ def test_an_outlier_changes_little(fit, name, far):
     assert fit(name, np.r_[G[:1] * far, G[1:]]).dimension_ == pytest.approx(fit(name, G).dimension_, rel=0.03)
 
 
+@pytest.mark.parametrize(("metric", "gulf"), [("euclidean", 10), ("euclidean", 1e5), ("manhattan", 10)])
+def test_corrint_counts_every_pair_of_a_dense_cluster(fit, metric, gulf):
+    rng = np.random.default_rng(0)
+    clouds = rng.normal(size=(2, 600, 3))
+    clouds[0, :250] = clouds[0, :250] / 100 + gulf
+    found = fit("CorrInt", clouds, metric=metric)
+    for X, radii, slope in zip(clouds, found.radii_, found.dimension_, strict=True):
+        table = cdist(X, X, metric.replace("manhattan", "cityblock"))
+        counts = [(table < radius).sum() - len(X) for radius in radii]
+        assert slope == pytest.approx(np.diff(np.log(counts))[0] / np.diff(np.log(radii))[0], rel=1e-3)
+    assert fit("CorrInt", clouds[0], metric=metric).dimension_ == pytest.approx(found.dimension_[0])
+
+
 def test_ess_refuses_a_simplex(fit):
     with pytest.raises(ValueError, match="undefined"):
         fit("ESS", np.eye(100))

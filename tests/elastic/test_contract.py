@@ -256,3 +256,14 @@ def test_an_unfinished_fit_says_so():
     with pytest.warns(ConvergenceWarning, match="max_iter=1"):
         emap = ElasticMap(max_iter=1).fit(DATA)
     assert (emap.converged_, emap.n_iter_) == (False, 1)
+
+
+@pytest.mark.parametrize("far", [1e9, 1e15, 1e36])
+def test_a_fill_value_does_not_draw_trimmed_centres(far, device):
+    X = np.random.default_rng(0).normal(size=(1000, 5))
+    clean, found = (
+        torchid.PrincipalPoints(trimming_radius="auto", device=device).fit(rows)
+        for rows in (X, np.r_[X, X[:1] * far])
+    )
+    assert found.labels_[-1] == -1
+    assert found.score(X) == pytest.approx(clean.score(X), rel=0.03)

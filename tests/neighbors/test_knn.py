@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import cells, differences, pruning, scanning, tiles
+from torchid.neighbors import backends, cells, differences, pruning, scanning, tiles
 
 G, W = gaussian(), rotated()
 RNG = np.random.default_rng(1)
@@ -161,6 +161,12 @@ def test_float64_lengths_that_differ_in_their_last_bits_keep_their_order(device)
 def test_faiss_is_not_used_unasked_where_it_can_crash(platform, monkeypatch):
     monkeypatch.setattr(differences.sys, "platform", platform)
     assert not differences.faiss_is_safe.__wrapped__()
+
+
+def test_knots_of_near_copies_need_no_pass_over_all_pairs(device, monkeypatch):
+    monkeypatch.delattr(backends.Direct, "propose")
+    X = np.repeat(curved(100, 8, 24), 40, 0).astype(float) * (1 + 1e-12 * gaussian(4000, 24))
+    assert_exact(torchid.knn(X, 3, backend="torch", device=device), X)
 
 
 def test_precomputed_equals_coordinates(device):

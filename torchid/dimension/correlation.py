@@ -11,12 +11,16 @@ from torchid.dimension.ratios import masked_quantile
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_count
-from torchid.memory import budget
+from torchid.memory import budget, chunks
 from torchid.neighbors import Neighborhood
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.space import flagged_rows
+from torchid.neighbors.space import flagged_rows, take_rows
 
 _WIDENING = 4
+# Finding one more neighbour costs about as much as measuring this many pairs.
+_PAIRS_PER_NEIGHBOR, _FEWEST_DIRECT = 200, 100
+# With radii above this share of the data's extent, float64 products are good to 1e-6 of them.
+_RESOLVED = 1e-4
 
 
 def count_pairs(cloud: Cloud, rows: Tensor, lengths: Tensor, valid: Tensor, radii: Tensor) -> Tensor:
@@ -29,13 +33,40 @@ def count_pairs(cloud: Cloud, rows: Tensor, lengths: Tensor, valid: Tensor, radi
     )
     counts = ((lengths[:, None] < radii[..., None, None]).sum(-1) * (valid & ~unfinished)[:, None]).sum(-1)
     k = min(_WIDENING * lengths.shape[-1], cloud.size - 1)
-    if unfinished.any():
+    if unfinished.any() and k > max(_FEWEST_DIRECT, cloud.size / _PAIRS_PER_NEIGHBOR):
+        crowded = flagged_rows(unfinished)
+        counts += _count_directly(cloud, rows.gather(1, crowded), unfinished.gather(1, crowded), radii)
+    elif unfinished.any():
         step = max(1, budget(cloud.device) // (256 * k * len(rows)))
         for part in flagged_rows(unfinished).split(step, 1):
             asked = rows.gather(1, part)
             counts += count_pairs(
                 cloud, asked, cloud.neighbors(k, asked)[0], unfinished.gather(1, part), radii
             )
+    return counts
+
+
+def _count_directly(cloud: Cloud, rows: Tensor, valid: Tensor, radii: Tensor) -> Tensor:
+    """`count_pairs` by measuring every pair, for dense regions whose points have thousands within reach."""
+    space, (n_clouds, n_points, n_features) = cloud.space, cloud.points.shape
+    points, by_product = space.prepare(cloud.points, cloud.device), False
+    if space.is_flat:
+        points = (points.double() - take_rows(points, rows[:, :1])).div_(radii[:, :1, None])
+        radii, squares = radii / radii[:, :1], points.square().sum(-1, keepdim=True)
+        by_product = float(squares.max()) < _RESOLVED**-2
+    counts = -valid.sum(1, keepdim=True).repeat(1, radii.shape[1])  # No point is its own pair.
+    pair_bytes = 8 if space.period is None else 32 * n_features
+    for part in chunks(rows.shape[1], n_clouds * n_points * pair_bytes, cloud.device, least=16):
+        queries = take_rows(points, rows[:, part])
+        if by_product:
+            table = (take_rows(squares, rows[:, part]) + squares.mT).baddbmm_(queries, points.mT, alpha=-2)
+        else:
+            table = space.all_lengths(queries, points)
+        for place, limit in enumerate((radii.square() if by_product else radii).T):
+            inside = table < limit[:, None, None]
+            if cloud.mask is not None:
+                inside &= cloud.mask[:, None] & valid[:, part, None]
+            counts[:, place] += torch.stack([pairs.count_nonzero() for pairs in inside])
     return counts
 
 

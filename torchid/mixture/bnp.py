@@ -86,7 +86,7 @@ class BNPHidalgo(BayesianMixture):
             full = float((groups.draws.traces["n_occupied"] == width).double().mean())
             if full <= _MOST_FULL_DRAWS or self.truncation or width == MAX_COMPONENTS:
                 break
-            n_groups, width = width, min(2 * width, MAX_COMPONENTS)
+            width = min(2 * width, MAX_COMPONENTS)
         if full > _MOST_FULL_DRAWS:
             message = f"The truncation of {width} is too small: {full:.0%} of the draws use every component."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,5 +1,6 @@
 """Summaries of the posterior that take memory linear in the number of points."""
 
+import math
 from operator import itemgetter
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import embedding_bag
 from torchid.memory import chunks, require
 
 _BINDER_STARTS = 16
+_NEGLIGIBLE_PAIRS = 1e-4
 
 
 def point_quantiles(probabilities: Tensor, draws: Tensor, levels: Tensor) -> Tensor:
@@ -60,15 +62,21 @@ class Binder:
     def minimise(self) -> Tensor:
         """A ``(points,)`` partition, largest group first, that no move of a point to another group improves.
 
-        It starts from the best of several draws. All points that would gain move at once; if together they
-        lose, only the half that gains most moves, and so on.
+        It starts from the best of several draws. All points that would gain move at once, or the half that
+        gains most if that is better, and so on. On many points it ends once a round gains next to nothing.
         """
         starts = self.labellings[:: max(1, len(self.labellings) // _BINDER_STARTS)]
         loss, partition, overlaps = min(map(self._judge, map(self._confine, starts)), key=itemgetter(0))
-        while len(movers := self._movers(partition, overlaps)):
-            while (trial := self._judge(partition.index_put((movers[:, 0],), movers[:, 1])))[0] >= loss:
-                movers = movers[: (len(movers) + 1) // 2]
-            loss, partition, overlaps = trial
+        negligible = _NEGLIGIBLE_PAIRS * len(self.labellings) * len(partition) ** 2
+        gain = math.inf
+        while gain > negligible and len(movers := self._movers(partition, overlaps)):
+            best = loss, partition, overlaps
+            while len(movers):
+                trial = self._judge(partition.index_put((movers[:, 0],), movers[:, 1]))
+                if best[0] < loss and trial[0] >= best[0]:
+                    break
+                best, movers = min(best, trial, key=itemgetter(0)), movers[: len(movers) // 2]
+            gain, (loss, partition, overlaps) = loss - best[0], best
         return partition.bincount().argsort(descending=True, stable=True).argsort()[partition]
 
     def _confine(self, labelling: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """The exact search within one device's memory: propose, refine, certify, and redo what is left."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,8 @@ from torchid.neighbors.proposal import Proposer, Tree
 from torchid.neighbors.space import Space, flagged_rows, take_rows
 
 _WIDENING = 4
+# The last back end measures every pair. Up to this many candidates, seeing past a knot of points is cheaper.
+_WIDEST = 1024
 _WORTH_THINNING = 64
 # With at most this share of a cloud unmasked, a copy of those points is quicker to search.
 _WORTH_COMPACTING = 0.9
@@ -22,7 +22,7 @@ class Index:
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space, backend: str) -> None:
         self.points, self.mask, self.space, self.backend = points, mask, space, backend
-        self._tree: Tree | None = None
+        self._tree: Proposer | None = None
         self._kept: Tensor | None = None
         if mask is not None and len(points) == 1 and space.metric != "precomputed":
             kept = mask[0].nonzero()[:, 0]
@@ -37,13 +37,8 @@ class Index:
         """
         if self._kept is not None:
             return self._among_kept(queries, k, own, self._kept)
-        rungs: list[Rung] = [partial(Tree, space=self.space)]
-        proposer: Proposer | None = self._tree
-        mask = self.mask
-        if proposer is None:
-            rungs = ladder(self.points, queries, k, self.space, self.backend)
-            proposer = rungs[0](self.points, mask)
-            self._tree = proposer if isinstance(proposer, Tree) else None
+        rungs = ladder(self.points, queries, k, self.space, self.backend)
+        mask, proposer = self.mask, self._bind(rungs[0])
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
         lengths, indices, blur = self._round(proposer, queries, own, mask, k, count, needed)
@@ -59,7 +54,7 @@ class Index:
             if early is not None and not bool(early.all()):
                 mask = early if mask is None else mask & early
                 proposer = rungs[0](self.points, mask)
-            elif len(rungs) > 1 and float(shortfall.median()) > 1 / count:
+            elif len(rungs) > 1 + (count < _WIDEST) and float(shortfall.median()) > 1 / count:
                 rungs = rungs[1:]
                 proposer = rungs[0](self.points, mask)
             else:
@@ -71,6 +66,13 @@ class Index:
             for values, replacement in zip((lengths, indices, blur), redone, strict=True):
                 values[clouds, rows[clouds, places]] = replacement[clouds, places]
         return lengths, indices
+
+    def _bind(self, rung: Rung) -> Proposer:
+        """The back end on all the unmasked points. A tree is worth keeping for the next search."""
+        if getattr(rung, "func", None) is not Tree:
+            return rung(self.points, self.mask)
+        self._tree = self._tree or rung(self.points, self.mask)
+        return self._tree
 
     def _among_kept(self, queries: Tensor, k: int, own: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
         compact, places = self._compact, torch.searchsorted(kept, own.contiguous()).clamp_max(len(kept) - 1)

@@ -53,20 +53,11 @@ class Direct(Proposer):
         pair_bytes = 8 if self._space.period is None else 32 * n_features
         slack = 1 - (n_features + 4) * torch.finfo(self._points.dtype).eps
         for rows in chunks(queries.shape[1], n_clouds * n_points * pair_bytes, queries.device):
-            lengths = self._all_lengths(queries[:, rows].to(self._points.dtype))
+            lengths = self._space.all_lengths(queries[:, rows].to(self._points.dtype), self._points)
             if self._mask is not None:
                 lengths = lengths.masked_fill(~self._mask[:, None], math.inf)
             lengths, indices = smallest(torch.nn.functional.pad(lengths, (0, 1), value=math.inf), count)
             yield Proposal(rows, indices, lengths * slack)
-
-    def _all_lengths(self, queries: Tensor) -> Tensor:
-        space = self._space
-        if space.metric == "precomputed":
-            return queries
-        if space.period is not None:
-            return space.norm(queries[:, :, None].double() - self._points[:, None])
-        lengths = torch.cdist(queries, self._points, space.order, "donot_use_mm_for_euclid_dist")
-        return lengths / queries.shape[-1] if space.metric == "hamming" else lengths
 
 
 def _present(points: Tensor, mask: Tensor | None) -> Tensor:

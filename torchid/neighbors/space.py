@@ -86,6 +86,15 @@ class Space:
         kernel = euclidean32 if plain and not (starts.requires_grad or points.requires_grad) else gathered
         return kernel(self.norm, starts, targets, ends).view(indices.shape)
 
+    def all_lengths(self, queries: Tensor, points: Tensor) -> Tensor:
+        """``(batch, queries, points)`` lengths between all prepared queries and points, from differences."""
+        if self.metric == "precomputed":
+            return queries
+        if self.period is not None:
+            return self.norm(queries[:, :, None].double() - points[:, None])
+        lengths = torch.cdist(queries, points, self.order, "donot_use_mm_for_euclid_dist")
+        return lengths / queries.shape[-1] if self.metric == "hamming" else lengths
+
     def to_distances(self, lengths: Tensor) -> Tensor:
         """The metric's own distances."""
         return lengths.square() / 2 if self.metric == "cosine" else lengths

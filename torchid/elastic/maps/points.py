@@ -107,7 +107,7 @@ def _spread_out(cells: Rows, n_nodes: int, radius: float) -> Tensor:
         rows.new_tensor((np.arange(_TRIALS) + 1 / math.e) / _TRIALS),
     )
     # No centre removes the scatter within a cell. If it counted, cells would be drawn twice.
-    scatter = -(rows * dual(rows[:, : cells.n_features], cells.width)).sum(1)
+    scatter = (rows * dual(rows[:, : cells.n_features], cells.width)).sum(1).neg_().clamp_(min=0)
     for _ in range(n_nodes):
         held = ((errors - scatter).clamp(min=0) * weights).cpu().cumsum(0).to(rows.device)
         trials = rows[torch.searchsorted(held, levels * held[-1]), : cells.n_features]
