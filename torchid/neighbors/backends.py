@@ -108,7 +108,7 @@ def _tree_is_faster(points: Tensor, queries: Tensor, k: int, space: Space) -> bo
     lengths = torch.cdist(probes, points[0], compute_mode="donot_use_mm_for_euclid_dist")
     lengths = lengths.topk(_PROBE_RANK + 1, largest=False).values[:, 1:]
     dimensions = (_PROBE_RANK - 2) / (lengths[:, -1:] / lengths).log().sum(1)
-    # Copies, even rough ones, and overflow tell nothing, and a tree on the wrong data is by far the worse mistake.
+    # Near-copies and overflow tell nothing, and a tree on the wrong data is by far the worse mistake.
     dimensions = dimensions.where(dimensions > 0.5, math.inf)
     # Microseconds per query, fitted on smooth manifolds; only their ratio matters.
     by_tree = 0.011 * n_features * math.sqrt(k) * float((1.75**dimensions).mean())

@@ -10,8 +10,8 @@ from torchid.neighbors.proposal import Proposer, Tree
 from torchid.neighbors.space import Space, flagged_rows, take_rows
 
 _WIDENING = 4
-# The last back end measures every pair. Up to this many candidates, seeing past a knot of points is cheaper.
-_WIDEST = 1024
+# The last back end measures every pair. While a candidate costs less, more of them may see past a knot.
+_PAIRS_PER_CANDIDATE = 128
 _WORTH_THINNING = 64
 # With at most this share of a cloud unmasked, a copy of those points is quicker to search.
 _WORTH_COMPACTING = 0.9
@@ -54,7 +54,10 @@ class Index:
             if early is not None and not bool(early.all()):
                 mask = early if mask is None else mask & early
                 proposer = rungs[0](self.points, mask)
-            elif len(rungs) > 1 + (count < _WIDEST) and float(shortfall.median()) > 1 / count:
+            elif (
+                len(rungs) > 1 + (count * _PAIRS_PER_CANDIDATE < self.points.shape[1])
+                and float(shortfall.median()) > 1 / count
+            ):
                 rungs = rungs[1:]
                 proposer = rungs[0](self.points, mask)
             else:
