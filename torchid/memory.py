@@ -14,6 +14,7 @@ _CPU_BUDGET = 512 * 2**20
 # A chunk this small stays in cache, and the allocator reuses it instead of faulting in new pages.
 _CPU_CHUNK = 4 * 2**20
 _CUDA_CHUNK = 2**30
+_CGROUP = Path("/sys/fs/cgroup")
 
 _budget: ContextVar[int | None] = ContextVar("torchid_memory_budget", default=None)
 
@@ -50,7 +51,7 @@ def capacity(device: torch.device) -> int:
 @functools.cache
 def _physical_memory() -> int:
     """The machine's memory, or less under a container's limit."""
-    limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = (_CGROUP / name for name in ("memory.max", "memory/memory.limit_in_bytes"))
     sizes = [text for path in limits if path.exists() and (text := path.read_text().strip()).isdecimal()]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, sizes)])
 

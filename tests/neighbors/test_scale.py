@@ -13,6 +13,8 @@ import torch
 import torchid
 from tests.neighbors.truth import assert_exact, curved, gaussian
 from torchid.neighbors import neighborhood
+from torchid.neighbors.certify import Candidates, settle
+from torchid.neighbors.gram import Gram
 from torchid.neighbors.screen import Frame, Products, Rounded
 from torchid.neighbors.select import keep_nearest, smallest
 from torchid.neighbors.space import EUCLIDEAN
@@ -90,3 +92,15 @@ def test_a_search_tile_never_reads_the_device():
     floors = rounded.lowest_distance(scores, rounded.norms, rounded.drift)
     lengths, indices = keep_nearest(EUCLIDEAN.lengths(points, points, indices), indices, 3)
     assert (floors.device.type, lengths.shape, indices.shape) == ("meta", (2, 4096, 3), (2, 4096, 3))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_small_search_is_proposed_and_certified_without_reading_the_device(masked):
+    points, own = (
+        torch.empty(2, 300, 20, device="meta"),
+        torch.empty(2, 300, dtype=torch.int64, device="meta"),
+    )
+    mask = own > 0 if masked else None
+    ((_, indices, floors),) = Gram(points, mask).propose(points, 8, 4)
+    settled = settle(Candidates(points, indices, floors, own), points, mask, EUCLIDEAN, 3)
+    assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]

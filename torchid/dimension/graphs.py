@@ -15,7 +15,7 @@ from torchid.dimension.ratios import masked_mean
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_count, check_number
-from torchid.memory import chunks
+from torchid.memory import chunks, require
 from torchid.neighbors import Neighborhood
 from torchid.neighbors.merging import tree_roots
 
@@ -139,7 +139,8 @@ class PH(NeighborEstimator):
         lengths *= torch.minimum(weights[first], weights[second])
 
         wanted = max(32, 8192 // n_rows) if self.n_subsamples is None else self.n_subsamples
-        shares = torch.linspace(0.5, 1, check_count(wanted, "n_subsamples", 2), device=device)
+        require(64 * check_count(wanted, "n_subsamples", 2) * n_clouds, f"{wanted:,} subsamples", device)
+        shares = torch.linspace(0.5, 1, wanted, device=device)
         sizes, generator = (shares[:, None] * valid.sum(1)).ceil().double(), self._generator()
         sums = lengths.new_zeros(len(shares), n_clouds, 2)
         for part in chunks(len(shares), 32 * len(lengths), device):

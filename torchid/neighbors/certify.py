@@ -1,4 +1,7 @@
-"""Refining proposed candidates from their coordinate differences, and certifying the result."""
+"""Refining proposed candidates from their coordinate differences, and certifying the result.
+
+The short cuts that read a value are for the CPU. On a GPU they would keep the host from running ahead.
+"""
 
 import math
 from typing import NamedTuple
@@ -53,7 +56,7 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
         return settled._replace(blur=torch.full_like(settled.blur, -1))
 
     # With copies, a point is not always its own first candidate, and may not be one at all.
-    if torch.equal(indices[..., 0], own):
+    if own.is_cpu and torch.equal(indices[..., 0], own):
         indices, floors = indices[..., 1:], floors[..., 1:]
     else:
         past_own = (indices[..., :-1] == own[..., None]).cumsum(-1, dtype=torch.int32) > 0
@@ -79,7 +82,7 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     """Refine all candidates but the last, whose floor holds for every other point."""
     indices, floor = candidates.indices[..., :-1].contiguous(), candidates.floors[..., -1]
     n_refined, missing = indices.shape[-1], None
-    if mask is not None or int(indices.max()) >= points.shape[1]:
+    if mask is not None or not indices.is_cpu or int(indices.max()) >= points.shape[1]:
         missing, indices = indices >= points.shape[1], indices.clamp_max(points.shape[1] - 1)
         if mask is not None:
             missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
@@ -88,7 +91,7 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     lengths, indices = keep_nearest(lengths, indices, k)
     last = lengths[..., -1]
     certified = floor > last * (1 + _REFINE_ERROR[last.dtype])
-    if bool(certified.all()):
+    if certified.is_cpu and bool(certified.all()):
         return Settled(lengths, indices, torch.full_like(last, -1))
     farthest = (refined if missing is None else refined.masked_fill_(missing, 0)).amax(-1)
     shortfall = (1 - floor / farthest).nan_to_num(1.0).clamp(_SLIGHT, 1)

@@ -15,10 +15,10 @@ def as_words(values: Tensor) -> Tensor:
     return values.detach().reshape(-1).contiguous().view(_WORDS[values.itemsize])
 
 
-def may_repeat(points: Tensor) -> bool:
-    """False if a glance at a few columns shows that no cloud has two equal rows."""
-    if points.shape[1] > _GLANCE_ROWS or not points.is_floating_point():
-        return True
+def worth_hashing(points: Tensor) -> bool:
+    """Whether to look for equal rows before a search: if it is large, or a few columns show some."""
+    if points.shape[1] > _GLANCE_ROWS or not points.is_cpu:
+        return points.shape[1] > _GLANCE_ROWS
     sums = points[..., :: max(1, points.shape[2] // _GLANCE_COLUMNS)].sum(-1, dtype=torch.float64)
     return not bool(sums.sort().values.diff().all())
 

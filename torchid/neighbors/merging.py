@@ -6,7 +6,7 @@ from torch import Tensor
 from torchid.distributed import gather_objects, gather_rows, total
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.copies import first_copies
-from torchid.neighbors.identical import identical_rows, may_repeat
+from torchid.neighbors.identical import identical_rows, worth_hashing
 from torchid.neighbors.space import flagged_rows, take_rows
 
 
@@ -49,9 +49,9 @@ def merge_copies(
         cloud, fresh = without_copies(cloud, original), False
 
 
-def without_identical(cloud: Cloud, original: Tensor) -> tuple[Cloud, Tensor]:
-    """Mask the exact copies within each rank, which would slow a search. Also returns their originals."""
-    if not any(gather_objects(may_repeat(cloud.points), cloud.group)):
+def without_identical(cloud: Cloud, original: Tensor, always: bool = False) -> tuple[Cloud, Tensor]:
+    """Mask the exact copies within each rank if they may slow a search. Also returns their originals."""
+    if not (always or any(gather_objects(worth_hashing(cloud.points), cloud.group))):
         return cloud, original
     if original.numel():
         original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset

@@ -111,7 +111,7 @@ def neighborhood(
         max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
     )
     if found is None and metric != "precomputed":
-        cloud, original = without_identical(cloud, original)
+        cloud, original = without_identical(cloud, original, always=sampled)
     rows = everyone
     if sampled and max_queries is not None:
         rows = _sample(cloud, max_queries, generator)

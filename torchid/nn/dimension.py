@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
 from torchid.distributed import Group, first_row, gather_rows, together, world_size
 from torchid.inputs import as_mask, check_choice, check_count, check_number, check_points, float_type
+from torchid.memory import require
 from torchid.nn.distances import distinct_distances
 
 # Neighbours that are all equally far have an infinite estimate; it stops at this many times the features.
@@ -27,6 +28,7 @@ class MemoryQueue(nn.Module):
     def __init__(self, size: int, n_features: int) -> None:
         super().__init__()
         size, n_features = check_count(size, "size"), check_count(n_features, "n_features")
+        require(4 * size * n_features, f"A queue of {size:,} points", torch.get_default_device())
         self.register_buffer("points", torch.zeros(size, n_features))
         self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
 

@@ -1,0 +1,51 @@
+"""What cannot fit is refused with its size, before it is allocated."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchid import memory
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="Linux's limits")
+
+# Each would fit in 200 GB, so that it is the cap that refuses them.
+_UNDER_A_CAP = """
+import resource
+import numpy as np, pytest, scipy.sparse, torch, torchid
+
+X = np.random.default_rng(0).normal(size=(60_000, 3))
+segments = torchid.Hidalgo(1, n_sweeps=10).fit(X)
+cap = resource.getpagesize() * int(open("/proc/self/statm").read().split()[0]) + 2**31
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for request in (
+    lambda: torchid.knn(X, 50_000),
+    lambda: torchid.ESS(k=50_000).fit(X),
+    lambda: torchid.TwoNN().fit(scipy.sparse.csr_array((200_000, 100_000))),
+    lambda: torchid.PH(n_subsamples=10**9).fit(X[:99]),
+    lambda: torchid.Hidalgo(2, n_chains=10_000).fit(X),
+    lambda: segments.coclustering(np.arange(200_000) % len(X)),
+    lambda: torchid.ElasticMap((1000, 1000)).fit(X),
+    lambda: torchid.PrincipalTree(10_000).fit(X),
+    lambda: torchid.metrics.qdm(X, X, max_points=len(X)),
+    lambda: torchid.nn.MemoryQueue(10**7, 4000),
+):
+    with pytest.raises(MemoryError, match="would need [0-9.]+ GB"):
+        request()
+"""
+
+
+@linux
+def test_requests_beyond_a_cap_on_the_process():
+    subprocess.run([sys.executable, "-c", _UNDER_A_CAP], check=True, cwd=Path(__file__).parents[1])
+
+
+@linux
+@pytest.mark.parametrize(("limit", "binds"), [("300000000\n", True), ("max\n", False)])
+def test_a_containers_limit_counts(limit, binds, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_physical_memory", memory._physical_memory.__wrapped__)
+    assert (memory.capacity(torch.device("cpu")) == 300_000_000) == binds
