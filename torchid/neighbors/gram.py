@@ -34,7 +34,7 @@ class Gram(Proposer):
         return centred, torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square_()
 
     def spares(self, k: int) -> int:
-        return k // 16 + 1
+        return k // 16 + 1 + self._points.shape[-1] // 1000
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         centred, across = self._centred, self._squares.mT
