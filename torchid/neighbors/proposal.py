@@ -101,7 +101,7 @@ class Tree(Proposer):
         self._tree = cKDTree(
             self._boxed((points[0] if mask is None else points[mask]).numpy()),
             balanced_tree=False,
-            leafsize=16 if points.shape[2] <= 3 else 32,
+            leafsize=24,
             boxsize=self._box,
         )
         # Wrapping a negative coordinate into the box rounds it.

@@ -27,7 +27,8 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     chosen = _top(minima, count, ordered=False)[1]
     members = blocks.gather(-1, chosen.unsqueeze(-2).expand(*blocks.shape[:-1], -1))
     keys, places = _top(members.flatten(-2), count)
-    columns = chosen.gather(-1, places % count).add_(places // count, alpha=minima.shape[-1])
+    member = places.div(count, rounding_mode="trunc")
+    columns = chosen.gather(-1, places.sub(member, alpha=count)).add_(member, alpha=minima.shape[-1])
     return keys.view(scores.dtype), columns
 
 
