@@ -17,6 +17,9 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.survey
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.probe
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -52,7 +52,7 @@ def sentences():
     return np.load(cache)
 
 
-def digits(n, rng):
+def digits(n):
     """Beyond the 1,797 images come copies shifted by a pixel or two."""
     images = load_digits().images
     shifts = sorted(np.ndindex(5, 5), key=lambda shift: abs(shift[0] - 2) + abs(shift[1] - 2))
@@ -72,7 +72,7 @@ def clustered(n, rng):
 
 INPUTS = {
     "sentence embeddings x 384": lambda n, rng: sentences()[:n],
-    "digits x 64, float64": digits,
+    "digits x 64, float64": lambda n, rng: digits(n),
     "clusters x 32": lambda n, rng: clustered(n, rng).astype(np.float32),
     "Cauchy x 12, float64": lambda n, rng: rng.standard_cauchy((n, 12)),
     "noise x 128": lambda n, rng: rng.standard_normal((n, 128), np.float32),
@@ -151,10 +151,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
     parser.add_argument("features", nargs="?", default="", help="a pattern for the columns")
     parser.add_argument("inputs", nargs="?", default="", help="a pattern for the rows")
-    parser.add_argument("--seed", type=int, default=0, help="of the simulated inputs")
+    parser.add_argument("--seed", type=int, default=1, help="of the simulated inputs")
     args = parser.parse_args()
     features = {name: feature for name, feature in FEATURES.items() if re.search(args.features, name)}
-    elastic.their_graph("Tree", 5, elastic.branching(100, 3)) if {"Curve", "Tree"} & set(features) else None
+    if {"Curve", "Tree"} & set(features):
+        elastic.their_graph("Tree", 5, elastic.branching(100, 3))  # Its first call compiles.
     print(f"| Input | {' | '.join(features)} |\n|---|{'--:|' * len(features)}")
     for name, make in INPUTS.items():
         for n in SIZES:

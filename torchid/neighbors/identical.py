@@ -1,5 +1,6 @@
 """Rows that are exactly equal, found without a search."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ def worth_hashing(points: Tensor) -> bool:
     if points.shape[1] > _GLANCE_ROWS or not points.is_cpu:
         return points.shape[1] > _GLANCE_ROWS
     sums = points[..., :: max(1, points.shape[2] // _GLANCE_COLUMNS)].sum(-1, dtype=torch.float64)
-    return not bool(sums.sort().values.diff().all())
+    return not np.diff(np.sort(sums.numpy())).all()
 
 
 def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
