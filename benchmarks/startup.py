@@ -1,4 +1,4 @@
-"""What a new process waits for: imports, first calls and whole commands. Run `python -m benchmarks.startup`."""
+"""What a new process waits for: imports, first calls and commands. Run `python -m benchmarks.startup`."""
 
 import subprocess
 import sys
