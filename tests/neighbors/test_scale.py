@@ -104,3 +104,21 @@ def test_a_small_search_is_proposed_and_certified_without_reading_the_device(mas
     ((_, indices, floors),) = Gram(points, mask).propose(points, 8, 4)
     settled = settle(Candidates(points, indices, floors, own), points, mask, EUCLIDEAN, 3)
     assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="FAISS is used unasked on Linux alone")
+def test_a_forked_worker_can_search_when_faiss_was_imported_first():
+    pytest.importorskip("faiss")
+    script = """
+import faiss, torch, torchid
+X = torch.randn(300, 20)
+search = lambda _: torchid.knn(X, 5).distances
+expected = search(None)
+loader = torch.utils.data.DataLoader(
+    [0], collate_fn=search, num_workers=1, timeout=30, multiprocessing_context="fork"
+)
+assert torch.equal(next(iter(loader)), expected)
+assert faiss.omp_get_max_threads() == 2
+"""
+    env = {**os.environ, "OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=env, cwd=Path(__file__).parents[2])

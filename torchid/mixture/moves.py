@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchid.memory import chunks
 from torchid.mixture.graph import connected_components, segment_sums
 from torchid.mixture.sweep import Chains
 from torchid.sampling import categorical
@@ -19,7 +20,9 @@ def flip_clusters(chains: Chains) -> None:
     if len(chains.counts) == 1:
         return
     labels = chains.labels()
-    clusters = _bonded_clusters(chains, labels)
+    # On many points, one chain at a time keeps the clusters' roots in the CPU's cache.
+    few = chunks(len(labels), 8 * labels.shape[1], labels.device)
+    clusters = torch.cat([_bonded_clusters(chains, labels[some], chains.coupling[some]) for some in few])
     n_chains, width = len(labels), int(clusters.max()) + 1
     rows = torch.arange(n_chains, device=labels.device)[:, None]
     flat = (clusters + rows * width).flatten()
@@ -37,13 +40,13 @@ def flip_clusters(chains: Chains) -> None:
     chains.set_labels(chosen.gather(1, clusters))
 
 
-def _bonded_clusters(chains: Chains, labels: Tensor) -> Tensor:
+def _bonded_clusters(chains: Chains, labels: Tensor, coupling: Tensor) -> Tensor:
     """``(chains, points)`` clusters, numbered from 0 in each chain."""
     neighbors, n_points = chains.graph.neighbors, labels.shape[1]
     narrow = labels.short()
     same = narrow.index_select(1, neighbors.flatten()).unflatten(1, neighbors.shape) == narrow[..., None]
     uniform = torch.rand(same.shape, generator=chains.generator, device=labels.device)
-    bonds = same & (uniform > (-chains.coupling).exp().float()[:, None, None])
+    bonds = same & (uniform > (-coupling).exp().float()[:, None, None])
     chain, tails, slot = bonds.nonzero(as_tuple=True)
     heads = neighbors.take(slot.add_(tails, alpha=neighbors.shape[1]))
     tails, heads = tails.add(chain, alpha=n_points), heads.add_(chain, alpha=n_points)

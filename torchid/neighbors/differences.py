@@ -86,7 +86,13 @@ def _fused(starts: Tensor, targets: Tensor, ends: Tensor, run: int) -> Tensor:
     # The list keeps the arrays alive while FAISS holds their addresses.
     arrays = [values.contiguous().numpy() for values in (squares, starts, targets, ends)]
     kernel = faiss.fvec_L2sqr_by_idx  # type: ignore[attr-defined]
-    kernel(*map(faiss.swig_ptr, arrays), run, len(starts) * n_runs, ends.shape[-1])
+    # Imported before torch, FAISS has threads of its own, which would hang a forked DataLoader worker.
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    try:
+        kernel(*map(faiss.swig_ptr, arrays), run, len(starts) * n_runs, ends.shape[-1])
+    finally:
+        faiss.omp_set_num_threads(threads)
     return squares.sqrt_() if n_runs == 1 else squares.sum(1, dtype=torch.float64).sqrt_().float()
 
 

@@ -1,9 +1,11 @@
 """The exact search within one device's memory: propose, refine, certify, and redo what is left."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from torchid.neighbors.backends import Rung, ladder
+from torchid.neighbors.backends import ladder
 from torchid.neighbors.certify import Candidates, Settled, settle
 from torchid.neighbors.identical import identical_rows
 from torchid.neighbors.proposal import Proposer, Tree
@@ -22,7 +24,7 @@ class Index:
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space, backend: str) -> None:
         self.points, self.mask, self.space, self.backend = points, mask, space, backend
-        self._tree: Proposer | None = None
+        self._tree: Tree | None = None
         self._kept: Tensor | None = None
         if mask is not None and len(points) == 1 and space.metric != "precomputed":
             kept = mask[0].nonzero()[:, 0]
@@ -37,8 +39,13 @@ class Index:
         """
         if self._kept is not None:
             return self._among_kept(queries, k, own, self._kept)
-        rungs = ladder(self.points, queries, k, self.space, self.backend)
-        mask, proposer = self.mask, self._bind(rungs[0])
+        if self._tree is None:
+            rungs = ladder(self.points, queries, k, self.space, self.backend)
+            proposer = rungs[0](self.points, self.mask)
+            self._tree = proposer if isinstance(proposer, Tree) else None
+        else:
+            rungs, proposer = [partial(Tree, space=self.space)], self._tree
+        mask = self.mask
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
         lengths, indices, blur = self._round(proposer, queries, own, mask, k, count, needed)
@@ -69,13 +76,6 @@ class Index:
             for values, replacement in zip((lengths, indices, blur), redone, strict=True):
                 values[clouds, rows[clouds, places]] = replacement[clouds, places]
         return lengths, indices
-
-    def _bind(self, rung: Rung) -> Proposer:
-        """The back end on all the unmasked points. A tree is worth keeping for the next search."""
-        if getattr(rung, "func", None) is not Tree:
-            return rung(self.points, self.mask)
-        self._tree = self._tree or rung(self.points, self.mask)
-        return self._tree
 
     def _among_kept(self, queries: Tensor, k: int, own: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
         compact, places = self._compact, torch.searchsorted(kept, own.contiguous()).clamp_max(len(kept) - 1)
