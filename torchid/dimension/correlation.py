@@ -55,7 +55,7 @@ def _count_directly(cloud: Cloud, rows: Tensor, valid: Tensor, radii: Tensor) ->
         radii, squares = radii / radii[:, :1], points.square().sum(-1, keepdim=True)
         by_product = float(squares.max()) < _RESOLVED**-2
     counts = -valid.sum(1, keepdim=True).repeat(1, radii.shape[1])  # No point is its own pair.
-    pair_bytes = 8 if space.period is None else 32 * n_features
+    pair_bytes = space.pair_bytes(n_features)
     for part in chunks(rows.shape[1], n_clouds * n_points * pair_bytes, cloud.device, least=16):
         queries = take_rows(points, rows[:, part])
         if by_product:

@@ -60,7 +60,7 @@ class Binder:
         self._cells = (labellings.T + offsets).contiguous()
 
     def minimise(self) -> Tensor:
-        """A ``(points,)`` partition, largest group first, that no move of a point to another group improves.
+        """A ``(points,)`` partition, largest group first, that moving points between groups hardly improves.
 
         It starts from the best of several draws. All points that would gain move at once, or the half that
         gains most if that is better, and so on. On many points it ends once a round gains next to nothing.

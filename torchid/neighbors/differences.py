@@ -40,10 +40,10 @@ def faiss_is_safe() -> bool:
 def gathered(norm: Norm, starts: Tensor, targets: Tensor, ends: Tensor) -> Tensor:
     """``norm`` of the differences, on any device and with a gradient."""
     (n_starts, k), n_features = ends.shape, targets.shape[1]
-    lengths = targets.new_empty(n_starts, k)
     parts = chunks(n_starts, 2 * starts.itemsize * n_features * k, targets.device)
     if starts.requires_grad or targets.requires_grad:
-        return torch.cat([norm(targets[ends[rows]] - starts[rows, None]).to(lengths) for rows in parts])
+        return torch.cat([norm(targets[ends[rows]] - starts[rows, None]).to(targets) for rows in parts])
+    lengths = targets.new_empty(n_starts, k)
     near = targets.new_empty(parts[0].stop * k if parts else 0, n_features)
     for rows in parts:
         named = ends[rows].flatten()

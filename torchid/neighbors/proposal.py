@@ -50,7 +50,7 @@ class Direct(Proposer):
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         n_clouds, n_points, n_features = self._points.shape
-        pair_bytes = 8 if self._space.period is None else 32 * n_features
+        pair_bytes = self._space.pair_bytes(n_features)
         slack = 1 - (n_features + 4) * torch.finfo(self._points.dtype).eps
         for rows in chunks(queries.shape[1], n_clouds * n_points * pair_bytes, queries.device):
             lengths = self._space.all_lengths(queries[:, rows].to(self._points.dtype), self._points)

@@ -86,6 +86,10 @@ class Space:
         kernel = euclidean32 if plain and not (starts.requires_grad or points.requires_grad) else gathered
         return kernel(self.norm, starts, targets, ends).view(indices.shape)
 
+    def pair_bytes(self, n_features: int) -> int:
+        """The working memory that `all_lengths` takes for each pair."""
+        return 8 if self.period is None else 32 * n_features
+
     def all_lengths(self, queries: Tensor, points: Tensor) -> Tensor:
         """``(batch, queries, points)`` lengths between all prepared queries and points, from differences."""
         if self.metric == "precomputed":
