@@ -77,8 +77,8 @@ def sweeps(name, n_points, dimensions, n_chains, target):
     row(name, 1 / per_second, torch.cuda.max_memory_allocated(), target, check=check)
 
 
-def elastic(name, make, target):
-    X = branching_tree(1_000_000, 50, random_state=0, device=DEVICE)[0]
+def elastic(name, n_points, make, target):
+    X = branching_tree(n_points, 50, random_state=0, device=DEVICE)[0]
     seconds, peak, fitted = measure(lambda: make().fit(X))
     row(name, seconds, peak, target, check=f"energy {float(fitted.energy_):.4g}")
 
@@ -90,8 +90,8 @@ JOBS = {
     "10 neighbours, 1,000,000 x 128, d = 8": (search, 1_000_000, 128, 8, 1.0),
     "Hidalgo sweep, 1,000,000 points, K = 5, 4 chains": (sweeps, 1_000_000, (1, 2, 4, 5, 9), 4, 4e-3),
     "Hidalgo sweep, 2,000 points, K = 2, 4 chains": (sweeps, 2000, (4, 5), 4, 2e-4),
-    "Tree, 1,000,000 x 50, 100 nodes": (elastic, lambda: torchid.PrincipalTree(n_nodes=100), 5.0),
-    "Map, 1,000,000 x 50, 30 x 30": (elastic, lambda: torchid.ElasticMap(shape=(30, 30)), 2.0),
+    "Tree, 1,000,000 x 50, 100 nodes": (elastic, 1_000_000, lambda: torchid.PrincipalTree(n_nodes=100), 5.0),
+    "Map, 1,000,000 x 50, 30 x 30": (elastic, 1_000_000, lambda: torchid.ElasticMap(shape=(30, 30)), 2.0),
 }
 
 if __name__ == "__main__":

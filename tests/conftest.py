@@ -23,7 +23,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the torch device that the tests compute on")
+    parser.addoption("--device", default="cpu", help="a torch device to compute on, or 'simulated'")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "simulated":
+        config.pluginmanager.import_plugin("tests.simulated_gpu")
 
 
 @pytest.fixture(scope="session")

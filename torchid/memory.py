@@ -66,7 +66,7 @@ def chunk_rows(row_bytes: int, device: torch.device, least: int = 1) -> int:
 
     If the budget allows, they are at ``least`` that many: enough to pay for reading a product's other factor.
     """
-    size = max(_CUDA_CHUNK if device.type == "cuda" else _CPU_CHUNK, least * row_bytes)
+    size = max(_CPU_CHUNK if device.type == "cpu" else _CUDA_CHUNK, least * row_bytes)
     return max(1, min(size, budget(device) // 4) // max(1, row_bytes))
 
 

@@ -28,4 +28,4 @@ def small_cells(monkeypatch):
     """Prune, and split the columns, at sizes that brute force can check in full."""
     monkeypatch.setattr(scanning, "_CPU_BLOCK", 0)
     monkeypatch.setattr(scanning, "_CUDA_BLOCK", 0)
-    monkeypatch.setattr(tiles, "cell_count", lambda n_points, n_queries, device: 12 * (n_points >= 300))
+    monkeypatch.setattr(tiles, "cell_count", lambda n_points, *_: 12 * (n_points >= 300))

@@ -86,7 +86,9 @@ def test_any_offset_scale_dtype_copies_and_ties(
 
 @pytest.mark.parametrize(("d", "k"), [(2, 2), (7, 3)])
 def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkeypatch):
-    monkeypatch.setattr(tiles, "cell_count", lambda n, m, _: pruning.cell_count(n, m, torch.device("cpu")))
+    monkeypatch.setattr(
+        tiles, "cell_count", lambda *sizes: pruning.cell_count(*sizes[:-1], torch.device("cpu"))
+    )
     kept, within = [], cells.Cells.within
 
     def counted(self, reach):

@@ -13,7 +13,7 @@ from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import Space, flagged_rows, take_rows
 
 # Refining this many coordinates takes longer than picking out the rows that need it.
-_WORTH_TWO_STAGES = {"cpu": 2**19, "cuda": 2**26}
+_CPU_TWO_STAGES, _CUDA_TWO_STAGES = 2**19, 2**26
 # The most that a refined length can be off by, with room to spare.
 _REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-11}
 _SLIGHT = 1e-9
@@ -64,7 +64,7 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
     candidates = Candidates(queries, indices, floors, own)
     width = k + k // 8 + 1
     work = indices.numel() * queries.shape[-1]
-    if width + 2 >= indices.shape[-1] or work < _WORTH_TWO_STAGES.get(own.device.type, math.inf):
+    if width + 2 >= indices.shape[-1] or work < (_CPU_TWO_STAGES if own.is_cpu else _CUDA_TWO_STAGES):
         return _certify(candidates, points, mask, space, k)
     settled = _certify(
         Candidates(queries, indices[..., :width], floors[..., :width], own), points, mask, space, k

@@ -14,13 +14,16 @@ WORTH_PRUNING = 0.75
 _TRIAL_CELLS = 6
 
 
-def cell_count(n_points: int, n_queries: int, device: torch.device) -> int:
+def cell_count(n_points: int, n_queries: int, needed: int, device: torch.device) -> int:
     """How many cells pay for themselves; 0 where comparing every pair is quicker."""
-    if device.type == "cuda":
+    # A query's own cell must hold its neighbours, to bound their distance.
+    most = n_points // (4 * needed)
+    if device.type != "cpu":
         # A cell costs a few dozen kernel launches, so it must hold enough work to hide them.
-        return min(n_queries // 3000, n_points // 1000) if n_points * n_queries > 3e10 else 0
+        count = min(n_queries // 3000, n_points // 1000, most)
+        return count if n_points * n_queries > 3e10 and count > 1 else 0
     count = int(min(0.7 * math.sqrt(n_points), n_queries / 150, n_points / 150))
-    return count if count >= 48 else 0
+    return min(count, most) if count >= 48 and most >= 12 else 0
 
 
 class Pruner:

@@ -104,12 +104,12 @@ class Rounded:
         """A product of x and y is off by at most ``sum_error * (|x| + |y|)^2`` before it is stored."""
         # Twice the textbook bound: it also covers the norms' own sums, and tensor cores, which truncate.
         eps = torch.finfo(self.norms.dtype).eps
-        return (self.table.shape[-1] + 4) * eps * (1.5 if self.table.is_cuda else 1.0)
+        return (self.table.shape[-1] + 4) * eps * (1.0 if self.table.is_cpu else 1.5)
 
     @property
     def store_error(self) -> float:
         """The relative error of storing a product."""
-        return torch.finfo(self.norms.dtype if self.table.is_cuda else self.table.dtype).eps / 2
+        return torch.finfo(self.table.dtype if self.table.is_cpu else self.norms.dtype).eps / 2
 
     @property
     def underflow(self) -> float:

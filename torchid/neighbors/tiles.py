@@ -13,8 +13,6 @@ from torchid.neighbors.scanning import Scan, Scanner, Tile
 from torchid.neighbors.screen import Frame, Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE
 
-_FEWEST_CELLS = 12
-
 
 class Tiles(Proposer):
     """Proposes by Euclidean distance between ``embed(queries)`` and ``embed(points)``.
@@ -64,10 +62,7 @@ def _cheapest(
     device, halved = drift.device, scanner.can_halve(count)
     # Refining also copies each query.
     row_bytes = n_clouds * (8 * count + scanner.points.n_features // 2)
-    n_cells = cell_count(n_points, n_queries, device) if n_clouds == 1 else 0
-    # A query's own cell must hold its neighbours, to bound their distance.
-    n_cells = min(n_cells, n_points // (4 * needed))
-    if n_cells >= _FEWEST_CELLS:
+    if n_clouds == 1 and (n_cells := cell_count(n_points, n_queries, needed, device)):
         pruner = Pruner(scanner, n_cells, needed, wanted, drift)
         if pruner.share() < WORTH_PRUNING / (1 + halved):
             return pruner.tiles(count, chunk_rows(row_bytes, device))

@@ -1,0 +1,258 @@
+"""A pytest plugin for `--device simulated`: a second device that keeps CUDA's rules and computes on the CPU.
+
+It takes torchid through its GPU branches with real data. It refuses tensors and generators of the wrong
+device, adds atomically in a random order, rounds products under TF32 and autocast, and replays a captured
+step from its recorded operations alone. It says nothing about speed, or about CUDA's own kernels.
+"""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchid.replay import Replay
+
+NAME = "simulated"
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
+INDEXING = {"index", "index_put", "_index_put_impl"}
+# Besides those that torch tags as depending on the data, these read an error code.
+CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_pinv"}
+# Torch compiles nothing under a dispatch mode, and a GPU's search of the surface scores 10^10 pairs.
+LEFT_OUT = {"test_it_compiles_to_one_graph", "test_dense_surface_in_float32"}
+
+
+class Backend(backend_registration._DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    # It shares the CPU's global generator.
+    def get_rng_state(self, device):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device):
+        torch.set_rng_state(state)
+
+
+def _autocast(operation, *args, **kwargs):
+    def lowered(tensor):
+        return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype(NAME))
+
+    with torch.autocast(NAME, enabled=False):
+        return operation(*tree_map_only(torch.Tensor, lowered, args), **kwargs)
+
+
+backend_registration._setup_privateuseone_for_python_backend(NAME, Backend())
+DEVICE = torch.device(NAME, 0)
+ALL_OPERATIONS, ATEN = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+ALL_OPERATIONS.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for product in (*PRODUCTS - {"dot"}, "matmul", "linear"):
+    ATEN.impl(product, partial(_autocast, getattr(torch.ops.aten, product).default), "AutocastPrivateUse1")
+
+
+class OnDevice(torch.Tensor):
+    """A tensor of the device, whose values are in ``host``."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, host):
+        with torch.inference_mode(host.is_inference()):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=DEVICE
+            )
+        tensor.host = host
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return CARD.__torch_dispatch__(operation, types, args, kwargs)
+
+    def __repr__(self):
+        return f"OnDevice({self.host})"
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
+    def __reduce_ex__(self, protocol):
+        return OnDevice, (self.host.clone(),), {"requires_grad": self.requires_grad}
+
+    def __setstate__(self, state):
+        self.requires_grad_(state["requires_grad"])
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def numpy(self, force=False):
+        if not force:
+            raise TypeError("can't convert a tensor of the device to numpy")
+        return self.cpu().numpy(force=True)
+
+
+class DeviceGenerator(torch.Generator):
+    device = DEVICE
+
+
+class Generators(type):
+    """Stands in for the class `torch.Generator`, which knows no devices written in Python."""
+
+    def __instancecheck__(cls, value):
+        return isinstance(value, DeviceGenerator.__base__)
+
+    def __call__(cls, device="cpu"):
+        return DeviceGenerator() if torch.device(device).type == NAME else DeviceGenerator.__base__(device)
+
+
+class Draws(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        generator = (kwargs or {}).get("generator")
+        if generator is not None and generator.device.type != result.device.type and not result.is_meta:
+            raise RuntimeError(
+                f"{function.__name__} on {result.device} got a generator of {generator.device}"
+            )
+        return result
+
+
+class Card(TorchDispatchMode):
+    """Runs the device's operations. ``launches`` and ``waits`` count kernels and waits for the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches, self.waits, self.tape = 0, 0, None
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        resident = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
+        target = kwargs.get("device") or next((x for x in args if isinstance(x, torch.device)), None)
+        if not resident and getattr(target, "type", None) != NAME:
+            return operation(*args, **kwargs)
+        keys = torch._C.DispatchKey
+        key = (
+            keys.CompositeExplicitAutograd
+            if operation.namespace == "torchid"
+            else keys.CompositeImplicitAutograd
+        )
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key):
+            with self:
+                return operation._op_dk(key, *args, **kwargs)
+
+        name = operation.overloadpacket.__name__.removesuffix("_")
+        stays = target.type == NAME if target else name != "copy" or isinstance(args[0], OnDevice)
+        if _waits(operation, name, args, kwargs, tensors) or not stays:
+            self.waits += 1
+            if self.tape is not None:
+                raise RuntimeError(f"{operation} waits for the device while a graph is being captured")
+        args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.host, (args, kwargs))
+        if target and stays:
+            kwargs["device"] = "cpu"
+        launched = not (operation.is_view or torch.Tag.inplace_view in operation.tags or "empty" in name)
+        result = _compute(operation, name, args, kwargs)
+        self.launches += launched
+        if launched and self.tape is not None:
+            self.tape.append((operation, name, *tree_map_only(torch.Tensor, _alias, (args, kwargs, result))))
+
+        def placed(host):
+            tensor = resident.get(id(host)) if operation._schema.is_mutable else None
+            if tensor is None:
+                return OnDevice(host)
+            if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+                tensor.data = OnDevice(host)
+            return tensor
+
+        return tree_map_only(torch.Tensor, placed, result) if stays else result
+
+
+CARD = Card()
+
+
+def _alias(tensor):
+    """The same memory, in a shape that later in-place views leave alone."""
+    return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def _waits(operation, name, args, kwargs, tensors):
+    """Whether the host would wait. Raises where CUDA would refuse the operands."""
+    foreign = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
+    indices = [index for index in args[1] if index is not None] if name in INDEXING else []
+    if name in ("copy", "_to_copy") or name.endswith("_like") or name.startswith("new_"):
+        return bool(foreign) and "copy" in name
+    operands = [tensor for tensor in foreign if tensor.ndim and not any(tensor is index for index in indices)]
+    if operands or (operation._schema.is_mutable and foreign and foreign[0] is args[0]):
+        raise RuntimeError(f"{operation} got tensors of two devices")
+    if name in PRODUCTS and not args[1].is_floating_point():
+        raise RuntimeError(f"CUDA has no {name} of {args[1].dtype}")
+    if indices:
+        return any(index.dtype == torch.bool or not isinstance(index, OnDevice) for index in indices)
+    unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operation.tags)
+    return name in CHECKED or (bool(unknown) and kwargs.get("output_size") is None)
+
+
+def _compute(operation, name, args, kwargs):
+    if operation is torch.ops.aten.bmm.dtype:
+        return torch.bmm(args[0].float(), args[1].float())
+    if (
+        name in PRODUCTS
+        and args[1].dtype == torch.float32
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    ):
+        first = len(args) - 2
+        args = (*args[:first], *((x.view(torch.int32) & ~0x1FFF).view(x.dtype) for x in args[first:]))
+    if name in ("index_add", "scatter_add", "scatter_reduce") and args[2].ndim:
+        into, dim, index, source, *rest = args
+        axis = 0 if name == "index_add" else dim
+        order = torch.from_numpy(np.random.default_rng().permutation(index.shape[axis]))
+        args = (into, dim, index.index_select(axis, order), source.index_select(dim, order), *rest)
+    with torch.autocast("cpu", enabled=False):
+        return operation(*args, **kwargs)
+
+
+def _replay(self):
+    """`Replay.__call__`, with a list of operations for its graph. Recording it also runs it."""
+    if self._device.type != NAME or self._plain_calls > 0:
+        self._plain_calls -= 1
+        self._step()
+    elif self._graph is None:
+        self._graph = CARD.tape = []
+        try:
+            self._step()
+        finally:
+            CARD.tape = None
+    else:
+        CARD.launches += 1
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+            for operation, name, args, kwargs, recorded in self._graph:
+                results = tree_leaves(_compute(operation, name, args, kwargs))
+                for old, new in zip(tree_leaves(recorded), results, strict=True):
+                    if old is not None and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [x for x in items if "device" in x.fixturenames and x.originalname not in LEFT_OUT]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulation():
+    # Torch's compiler, which custom operations import, needs the real `torch.Generator` while it loads.
+    import torch._dynamo
+
+    torch._C._set_only_lift_cpu_tensors(True)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        torch.autograd.set_multithreading_enabled(False),
+        CARD,
+        Draws(),
+    ):
+        patch.setattr(torch, "Generator", Generators("Generator", (), {}))
+        patch.setattr(Replay, "__call__", _replay)
+        patch.setattr("torchid.cli.arguments._device", str)
+        yield CARD

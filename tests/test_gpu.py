@@ -1,0 +1,80 @@
+"""What only the simulated GPU can show, and that it refuses what a real one would."""
+
+import functools
+
+import pytest
+import torch
+
+from torchid.replay import Replay
+
+
+@pytest.fixture
+def card(request, device):
+    if device.type != "simulated":
+        pytest.skip("needs --device simulated")
+    return request.getfixturevalue("simulation")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x + torch.ones(3), "two devices"),
+        (lambda x: torch.ones(3)[x.long()], "two devices"),
+        (lambda x: torch.zeros(()).add_(x.sum()), "two devices"),
+        (lambda x: x.uniform_(generator=torch.Generator()), "generator of cpu"),
+        (lambda x: x.long()[None] @ x.long()[:, None], "CUDA has no mm"),
+        (lambda x: x.numpy(), "to numpy"),
+    ],
+)
+def test_operands_that_cuda_refuses(card, device, mistake, message):
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        mistake(torch.ones(3, device=device))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: float(x.sum()),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x.long().bincount(),
+        lambda x: x.cpu(),
+        lambda x: x.new_tensor([1.0, 2.0]),
+        lambda x: torch.linalg.cholesky(x.diag()),
+    ],
+)
+def test_a_captured_step_may_not_wait(card, device, step):
+    with pytest.raises(RuntimeError, match="being captured"):
+        Replay(functools.partial(step, torch.ones(3, device=device)), device, plain_calls=0)()
+
+
+def test_a_replayed_step_keeps_the_python_values_that_it_was_captured_with(card, device):
+    total, amounts = torch.zeros((), device=device), iter([1, 10, 100])
+    step = Replay(lambda: total.copy_(total + next(amounts)), device, plain_calls=1)
+    for _ in range(3):
+        step()
+    assert total == 21
+
+
+def test_atomic_sums_and_reduced_products_lose_bits(card, device, request):
+    x = torch.rand(2000, generator=torch.Generator().manual_seed(0)).to(device)
+    assert len({float(x.new_zeros(1).index_add_(0, x.long(), x)) for _ in range(30)}) > 1
+    with torch.autocast(device.type, torch.bfloat16):
+        assert (x[None] @ x[:, None]).dtype == torch.bfloat16
+    exact = x[None] @ x[:, None]
+    request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision("high")
+    assert 1e-4 < 1 - x[None] @ x[:, None] / exact < 1e-2
+
+
+def test_the_gpu_benchmark_runs(card, device, monkeypatch, capsys):
+    from benchmarks import gpu
+
+    monkeypatch.setattr(gpu, "DEVICE", device)
+    monkeypatch.setattr(gpu, "measure", functools.partial(gpu.measure, seconds=1e-9))
+    monkeypatch.setattr(gpu, "sweep_rate", functools.partial(gpu.sweep_rate, seconds=1e-9))
+    for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    for title, (job, _, *arguments) in gpu.JOBS.items():
+        job(title, 2000, *arguments)
+    assert [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()] == list(gpu.JOBS)
