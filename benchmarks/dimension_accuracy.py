@@ -15,7 +15,7 @@ import torchid
 from torchid import datasets, dimension
 
 N = 2500
-FIRST_SEED = 1000
+FIRST_SEED = 3000
 
 
 def network(rng, d, activation, noise):
@@ -138,8 +138,8 @@ def lorenz(rng):
     return np.stack([x, y, z], 1)
 
 
-# These played no part in the design or the calibration.
-HELD_OUT = {
+# Manifolds from applications.
+APPLIED = {
     "distances between 5 atoms": (9, lambda rng: pair_distances(rng, 5)),
     "distances between 9 atoms": (21, lambda rng: pair_distances(rng, 9)),
     "4 x 4 correlation matrices": (6, lambda rng: correlations(rng, 4)),
@@ -179,7 +179,7 @@ def problems(n_seeds):
             for d in (2, 3, 5, 8, 12, 16, 24, 32, 40):
                 for activation in (np.tanh, np.sin):
                     yield f"networks, {noise:.0%} noise", f"d = {d}", d, network(rng, d, activation, noise)
-        for group, manifolds in (("geometry", GEOMETRY), ("held out", HELD_OUT)):
+        for group, manifolds in (("geometry", GEOMETRY), ("applied", APPLIED)):
             for name, (d, sample) in manifolds.items():
                 yield group, name, d, sample(rng).reshape(N, -1)
 
@@ -197,9 +197,27 @@ def cluster_problems(n_runs=200):
         yield "clusters", f"d = {d}", d, centres[labels] + np.einsum("nij,nj->ni", axes, latent)
 
 
+SKEWED = {
+    "log-normal": lambda rng, d: rng.lognormal(size=(N, d)),
+    "log-normal, twice as wide": lambda rng, d: rng.lognormal(0, 2, (N, d)),
+    "counts with log-normal means": lambda rng, d: rng.poisson(rng.lognormal(3, 1, (N, d))),
+    "Pareto(2)": lambda rng, d: rng.pareto(2, (N, d)),
+    "Cauchy": lambda rng, d: rng.standard_cauchy((N, d)),
+    "gamma(0.3)": lambda rng, d: rng.gamma(0.3, size=(N, d)),
+    "Dirichlet(0.3)": lambda rng, d: rng.dirichlet(np.full(d + 1, 0.3), N),
+}
+
+
+def skewed_problems(n_seeds):
+    rng = np.random.default_rng(FIRST_SEED)
+    for name, sample in SKEWED.items():
+        for d in (3, 5, 10, 20) * n_seeds:
+            yield "skewed", name, d, sample(rng, d)
+
+
 def estimate_table(n_seeds=10):
     groups, answers = defaultdict(list), defaultdict(list)
-    for group, name, d, X in chain(problems(n_seeds), cluster_problems()):
+    for group, name, d, X in chain(problems(n_seeds), cluster_problems(), skewed_problems(n_seeds)):
         result = torchid.estimate(X)
         low, high = result.interval
         groups[group].append((abs(result.dimension / d - 1), result.dimension == d, low <= d <= high))

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 from scipy.interpolate import CubicSpline
-from scipy.special import erf, j1
+from scipy.special import erf, j1, ndtr
 
 ACTIVATIONS = [
     lambda x: np.logaddexp(0, 2 * x),
@@ -62,6 +62,30 @@ def latent(rng, n, d):
 
 def flat(rng, n, d):
     return latent(rng, n, d)
+
+
+def skewed(rng, n, d):
+    """Independent or correlated variables with long tails, or piled up against an edge."""
+    z = rng.normal(size=(n, d)) + rng.normal(size=(n, 1)) * rng.choice([0, rng.random()])
+    u = ndtr(z / z.std()).clip(1e-9, 1 - 1e-9)
+    strength = log_uniform(rng, 0.5, 2) * log_uniform(rng, 0.7, 1.4, rng.choice([1, d]))
+    laws = [
+        (-np.log(u)) ** (1.4 * strength),
+        (u / (1 - u)) ** (0.5 * strength),
+        np.sinh(np.arcsinh(z) * (1 + strength)),
+        u ** (0.35 * -strength) - (1 - u) ** (0.35 * -strength),
+        u ** (1 + 1.5 * strength),
+    ]
+    return laws[rng.integers(len(laws))]
+
+
+def textured(rng, n, d):
+    """Detail of any strength on one or two large factors, as contrast is on brightness in a photograph."""
+    detail = rng.normal(size=(n, d)) * np.arange(1, d + 1) ** -rng.uniform(0, 0.6)
+    detail *= np.exp(rng.uniform(0.7, 1.8) * standardized(rng.gamma(log_uniform(rng, 3, 100), size=(n, 1))))
+    n_factors = min(rng.integers(1, 3), d - 1)
+    detail[:, :n_factors] += rng.normal(size=(n, n_factors)) * np.abs(detail).mean() * log_uniform(rng, 3, 20)
+    return detail
 
 
 def network(rng, n, d):
@@ -187,6 +211,19 @@ def coiled(rng, n, d):
     return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), ramp, z[:, 2:]])
 
 
+def islands(rng, n, d):
+    """Small samples of one manifold, far apart and perhaps each turned its own way."""
+    x = standardized((flat, flat, network, graph)[rng.integers(4)](rng, n, d))
+    count = max(2, int(n / log_uniform(rng, 15, 120)))
+    labels = rng.choice(count, n, p=rng.dirichlet(np.full(count, log_uniform(rng, 1, 30))))
+    turned, distance = rng.random() < 0.4, log_uniform(rng, 3, 50)
+    for label in range(count):
+        part = x[labels == label]
+        part = part[:, rng.permutation(x.shape[1])] if turned else part
+        x[labels == label] = part + distance * rng.normal(size=x.shape[1])
+    return x
+
+
 def lattice(rng, n, d):
     """Integer points: a whole grid, or a random part of one."""
     side = max(2, round(n ** (1 / d)))
@@ -238,6 +275,7 @@ WEIGHTS = {
     "coiled": 2,
     "sparse": 0.6,
     "variety": 0.5,
+    "islands": 0.3,
     "knotted": 0.2,
 }
 
@@ -261,6 +299,21 @@ def hard_problem(seed):
     """The same for data curved in many dimensions, where the answer leans most on the calibration."""
     rng = np.random.default_rng([seed, 8])
     return observed(rng, ridges, int(log_uniform(rng, 600, 5000)), int(log_uniform(rng, 8, 56)))
+
+
+def skewed_problem(seed):
+    """The same for flat data so uneven that most neighbourhoods fill only some of their directions."""
+    rng = np.random.default_rng([seed, 9])
+    return observed(
+        rng, skewed if seed % 4 else textured, int(log_uniform(rng, 150, 8000)), int(log_uniform(rng, 2, 40))
+    )
+
+
+def island_problem(seed):
+    """The same for clusters so small that few neighbourhoods fit inside one, which noise would drown."""
+    rng = np.random.default_rng([seed, 10])
+    d = int(log_uniform(rng, 2, 64))
+    return "islands", islands(rng, int(log_uniform(rng, 50, 2000)), d).astype(np.float32), d
 
 
 def observed(rng, family, n, d):

@@ -8,15 +8,18 @@ from torchid.dimension.posterior import log_density
 TERMS = {
     "bias": """one, sparseness, finer * sparseness, next, later, later * sparseness, spread * sparseness,
         spread * density, narrow, stretch, stretch * sparseness, room * sparseness, beyond * sparseness,
-        deficit, deficit * sparseness, deficit * next, uneven * uneven, even * sampling""",
-    "log_width": "one, sparseness, sampling, stretch, room, density, mixing, uneven, finer, spread, surplus",
+        deficit, deficit * sparseness, deficit * next, uneven * uneven, even * sampling, variety * density,
+        variety * sparseness, crowding * density, cramped, cramped * inside""",
+    "log_width": """one, sparseness, sampling, stretch, room, density, mixing, uneven, finer, spread, surplus,
+        variety * uneven, crowding * uneven, cramped""",
     "fraction": "one, sparseness, room, sampling, between, even, between * low",
     "whole": """curved, curved * peak, curved * linear, contrast, contrast * local, contrast * sampling,
         contrast * excess, linear, linear * even, linear * thin, cliff, cliff * sparseness, cliff * excess,
         cliff * low, flat, flat * density, flat * ties, earlier * excess, whole_tail, excess * excess,
         excess * sparseness, linear * whole_tail, below_span, below_span * ties, below_span * curved,
-        below_span * sparseness, below_span * room, below_span * whole_tail""",
-    "noise": "one, gap, above, below, room, following, gap * following, between",
+        below_span * sparseness, below_span * room, below_span * whole_tail, cliff * variety""",
+    "noise": """one, gap, above, below, room, following, gap * following, between, crowding, radii,
+        crowding * radii""",
 }
 # A problem whose noise hides its dimension can cost no more than this likelihood.
 FLOOR = 1e-3

@@ -29,6 +29,15 @@ def fit(device):
     return fit
 
 
+@pytest.mark.parametrize("name", ["MOM", "ESS", "LocalPCA"])
+def test_the_default_patch_stays_within_a_small_cluster(fit, name):
+    clusters = np.split(G, [30, 90, 170, 250])
+    X = np.vstack([cluster + 100 * np.eye(5)[place] for place, cluster in enumerate(clusters)])
+    alone = np.concatenate([fit(name, cluster, k=len(cluster) - 1).dimension_pw_ for cluster in clusters])
+    batch = fit(name, np.stack([X, G]), k=None).dimension_pw_
+    np.testing.assert_allclose(batch, [alone, fit(name, G, k=100).dimension_pw_], rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", MERGING)
 def test_copies_change_nothing(fit, name):
     clean = fit(name, G)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
-from sklearn.datasets import load_digits, load_iris
+from sklearn.datasets import load_digits, load_iris, load_sample_image
+from sklearn.feature_extraction.image import extract_patches_2d
 
 import torchid
 from benchmarks import dimension_accuracy as accuracy
@@ -138,6 +139,24 @@ def test_separate_clusters_read_the_dimension_within_them(estimate, d, n_feature
     result = estimate(X)
     assert result.dimension == pytest.approx(d, rel=0.1)
     assert any(note.startswith("Clusters") for note in result.notes)
+
+
+@pytest.mark.parametrize("d", [5, 10, 20])
+@pytest.mark.parametrize("law", ["lognormal", "standard_cauchy", "pareto"])
+def test_long_tails_do_not_hide_directions(estimate, law, d):
+    draw = getattr(np.random.default_rng(0), law)
+    result = estimate(draw(2, (2000, d)) if law == "pareto" else draw(size=(2000, d)))
+    assert result.interval[1] == d
+    assert d > 10 or result.dimension == d
+
+
+def test_patches_of_a_photograph_are_not_surely_a_line_of_brightness(estimate):
+    patches = extract_patches_2d(
+        load_sample_image("china.jpg").mean(2), (5, 5), max_patches=4000, random_state=0
+    )
+    result = estimate(patches.reshape(4000, 25))
+    assert result.interval[1] > 8
+    assert result.method == "ratios"
 
 
 def test_many_small_groups_of_replicates_are_noise_on_their_surface(estimate):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator, per_point, ranks
-from torchid.dimension.patches import centred, map_patches
+from torchid.dimension.gulfs import within_clusters
+from torchid.dimension.patches import Patches, centred, map_patches
 from torchid.dimension.ties import TIE, check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_choice
@@ -96,7 +97,7 @@ class ESS(NeighborEstimator):
     scikit-dimension draws 5,000 of them above ``k = 100``.
 
     Args:
-        k: the neighbours in a patch. ``None`` takes 100, or all the other points if fewer.
+        k: the neighbours in a patch. ``None`` takes up to 100, within the point's own cluster.
         statistic: ``"sine"`` (the paper's ESSa with triangles) or ``"cosine"`` (ESSb).
     """
 
@@ -110,9 +111,11 @@ class ESS(NeighborEstimator):
         return ranks(self.k, 3)
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
-        skewness = map_patches(
-            hood, lambda patches: simplex_skewness(centred(patches.gram()), self.statistic)
-        )
+        def measure(some: Patches) -> Tensor:
+            return simplex_skewness(centred(some.gram()), self.statistic)
+
+        patches = Patches.of(hood)
+        skewness = within_clusters(hood, self.k, lambda rows, k: patches.some(rows, k).map(measure))
         values = skewness_dimension(skewness, self.statistic)
         if hood.space.metric != "hamming":
             # Equally distant points, such as one-hot codes, are nearer to orthogonal than random ones.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator, per_point, ranks
+from torchid.dimension.gulfs import within_clusters
 from torchid.dimension.intervals import effective_count, gamma_interval, pooled_design
 from torchid.dimension.ratios import gride, masked_count, masked_mean, pooled_dimension, ratio_statistic
 from torchid.dimension.ties import check_ties
@@ -72,7 +73,7 @@ class MLE(NeighborEstimator):
 class MOM(NeighborEstimator):
     """The method of moments (Amsaleg et al., 2018): `moments` as ``dimension_pw_``, and their mean.
 
-    ``k=None`` takes 100 neighbours, or all the other points if fewer.
+    ``k=None`` takes up to 100 neighbours, within the point's own cluster.
     """
 
     k: int | None = None
@@ -82,7 +83,9 @@ class MOM(NeighborEstimator):
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
         check_ties("MOM", hood.distances, hood.valid, group)
-        return per_point(hood, moments(hood.distances), group)
+        distances = hood.distances.flatten(0, -2)
+        values = within_clusters(hood, self.k, lambda rows, k: moments(distances[rows, :k]))
+        return per_point(hood, values, group)
 
 
 @dataclass(eq=False, repr=False)

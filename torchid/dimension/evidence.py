@@ -40,8 +40,8 @@ class Evidence:
         lowest = min(
             max(int(0.6 * ratio), 0.8 * min(profile.ratios[: profile.usable[-1] + 1]) - 0.2), profile.span
         )
-        fine = whole[(whole >= lowest) & (whole <= ratio * (2.2 + ratio / 40) + 1)]
         cloud = _cloud_features(profile)
+        fine = whole[(whole >= lowest) & (whole <= ratio * (2.2 + ratio / 40 + cloud["uneven"]) + 1)]
         coarse, of_coarse, rungs = _coarse_features(profile, whole[whole < 0.85 * ratio])
         of_fine = {name: values.repeat(len(fine)) for name, values in cloud.items()} | _fine_features(
             profile, fine
@@ -81,6 +81,9 @@ def _cloud_features(profile: Profile) -> Features:
     ratio, curve = profile.ratios[at], np.log(profile.ratios[profile.usable] / profile.ratios[at])
     local, whole = np.log(profile.participation[[patch, profile.whole]])
     shortfall, density = _shortfall(profile), profile.density[at] * ratio
+    # Below 32 neighbours, chance dominates how the patches differ.
+    broad = min(max(patch, 4), profile.inner - 1, len(profile.ranks) - 1)
+    inside = np.log(profile.participation[profile.inner - 1] / ratio)
     features = {
         "one": 1,
         "low": 1 / max(ratio, 1),
@@ -105,8 +108,16 @@ def _cloud_features(profile: Profile) -> Features:
         "density": min(np.log1p(density), 2),
         "uneven": np.log(np.clip(density / 2, 1, 3.3)),
         "even": -np.log(np.clip(density / 0.8, 0.55, 1)),
+        # Noise of one width evens the smallest radii out; detail of any strength does not.
+        "radii": min(profile.density[at], 1.5),
         "balance": np.clip(profile.balance[patch], 0.4, 1),
         "mixing": np.log1p(3 * np.clip(profile.mixing[patch], 0, 0.5)),
+        # Long tails leave each patch a different share of the directions, and the densest patches the most.
+        "variety": min(profile.variety[broad], 0.6),
+        "crowding": profile.crowding[broad],
+        # In small clusters the whole cloud says nothing, and the directions filled inside one must serve.
+        "cramped": profile.cramped,
+        "inside": np.clip(inside, -0.5, 1.3),
         "sampling": min(n, 1024) ** -0.5 * 10,
         "ties": profile.ties[0],
     }

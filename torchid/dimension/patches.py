@@ -62,6 +62,10 @@ class Patches:
             source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]), unit
         )
 
+    def some(self, rows: Tensor | slice, k: int | None = None) -> "Patches":
+        """The patches in ``rows``, with their first ``k`` members."""
+        return replace(self, centres=self.centres[rows], members=self.members[rows, :k])
+
     def map(self, function: Callable[["Patches"], Tensor], size: int | None = None) -> Tensor:
         """``function`` of a few patches at a time, each of ``size`` bytes, joined along the first axis."""
         k, device = self.members.shape[1], self.members.device
@@ -72,7 +76,7 @@ class Patches:
         # Small results kept between the large temporaries would stop the allocator from reusing their memory.
         joined = torch.empty(0, device=device)
         for part in chunks(len(self.centres), size, device):
-            values = function(replace(self, centres=self.centres[part], members=self.members[part]))
+            values = function(self.some(part))
             if not part.start:
                 joined = values.new_empty(len(self.centres), *values.shape[1:])
             joined[part] = values

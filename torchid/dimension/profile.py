@@ -1,19 +1,19 @@
 """A survey reduced to a few numbers per scale, on the host."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from scipy.special import digamma
 from torch import Tensor
 
+from torchid.dimension.gulfs import gulfs
 from torchid.dimension.survey import Rung
 from torchid.dimension.ties import MAX_TIED_SHARE, tied_share
 
 # A direction with less than this share of the largest variance is absent.
 _ABSENT = 1e-6
-# A step from one neighbour to the next crosses a gulf if it is wider than between any lattice's shells, and
-# its spacing is this many times the mean on a line.
-_GULF_RATIO, _GULF_SPACING, _GULF_SHARE = 1.5, 6, 0.1
+# A lenient test for gulfs, since chance may then pass it in a few patches but not in this share of them.
+_GULF_SPACING, _GULF_SHARE = 6, 0.1
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Profile:
         gulfs: the share of the patches that cross a gulf to reach a few other clusters.
         density: the standard deviation of the log radius.
         mixing: the variance of the points' own log dimensions, beyond chance.
+        crowding: the correlation over the points between a small radius and a high dimension of their own.
+        variety: the standard deviation of the patches' log participation ratios.
         balance: the share of the neighbours' squared offsets that remains about their mean.
         participation: the participation ratio of the patches, corrected for their size.
         gaps: column ``j`` is the log ratio of the eigenvalues ``j`` and ``j + 1``, counted from 1.
@@ -43,7 +45,10 @@ class Profile:
     gulfs: np.ndarray
     density: np.ndarray
     mixing: np.ndarray
+    crowding: np.ndarray
+    variety: np.ndarray
     balance: np.ndarray
+    _: KW_ONLY
     participation: np.ndarray
     gaps: np.ndarray
     tails: np.ndarray
@@ -52,7 +57,7 @@ class Profile:
     @classmethod
     def of(cls, rungs: list[Rung], whole: Tensor, n_points: int) -> "Profile":
         """The profile of `survey`'s result."""
-        by_distance = np.array([_distance_summary(rung) for rung in rungs]).T
+        by_rung = np.array([_rung_summary(rung) for rung in rungs]).T
         spectra = [values.cpu().numpy() for values in (*(rung.spectra for rung in rungs), whole[None])]
         by_spectrum = zip(*(_spectrum_summary(values, len(whole) + 3) for values in spectra), strict=True)
         participation, gaps, tails, spans = map(np.array, by_spectrum)
@@ -62,21 +67,8 @@ class Profile:
         )
         span = int(spans.max())
         gaps, tails = gaps[:, : span + 2].copy(), tails[:, : span + 2].copy()
-        ratios, ties, gulfs, density, mixing, balance = by_distance
         return cls(
-            n_points,
-            ranks,
-            sizes,
-            ratios,
-            ties,
-            gulfs,
-            density,
-            mixing,
-            balance,
-            participation,
-            gaps,
-            tails,
-            span,
+            n_points, ranks, sizes, *by_rung, participation=participation, gaps=gaps, tails=tails, span=span
         )
 
     @property
@@ -101,9 +93,14 @@ class Profile:
         return max(int((~self.crossing).cumprod().sum()), self.usable[0] + 1)
 
     @property
+    def cramped(self) -> bool:
+        """Whether the clusters are too small for a patch inside one to show all of its directions."""
+        return bool(self.crossing.any()) and self.sizes[self.inner - 1] <= 2 * self.ratios[self.usable[0]]
+
+    @property
     def whole(self) -> int:
         """The row that stands for the whole cloud: a patch's, if clusters or an outlier dwarf all else."""
-        if self.crossing.any() and self.sizes[self.inner - 1] > 2 * self.ratios[self.usable[0]]:
+        if self.crossing.any() and not self.cramped:
             return self.inner - 1
         reaching = np.flatnonzero(self.gaps[:, self.span])
         # Every absent direction adds its floor to the tail.
@@ -111,11 +108,10 @@ class Profile:
         return int(reaching[-1]) if len(reaching) and dwarfed else -1
 
 
-def _distance_summary(rung: Rung) -> tuple[float, ...]:
+def _rung_summary(rung: Rung) -> tuple[float, ...]:
     distances = rung.distances.cpu()
     logs, k = distances.log().numpy(), distances.shape[1]
-    least = np.maximum(np.log(_GULF_RATIO), _GULF_SPACING / np.arange(k // 8 + 1, k))
-    crosses = (np.diff(logs[:, k // 8 :]) > least).any(1)
+    crosses = gulfs(distances, k // 8 + 1, _GULF_SPACING).any(1).numpy()
     if _GULF_SHARE / 2 < crosses.mean() < 0.5:
         logs = logs[~crosses]
     # The mean of log r_j is digamma(j) / d and a constant. Blocks of ranks smooth the steps of a lattice.
@@ -123,15 +119,18 @@ def _distance_summary(rung: Rung) -> tuple[float, ...]:
         v[k // 2 :].mean() - v[k // 4 : k // 2].mean() for v in (digamma(np.arange(k) + 1), logs.mean(0))
     )
     own = np.log((logs[:, -1:] - logs).sum(1).clip(1e-4))
-    balance = rung.spectra.sum(1).median()
+    radii, spectra = logs[:, -1] - logs[:, -1].mean(), rung.spectra.cpu()
+    variances = spectra.sum(1)
     ties = tied_share(distances).mean()
     return (
         expected / max(found, 1e-3),
         float(ties),
         crosses.mean(),
-        logs[:, -1].std(),
+        radii.std(),
         own.var() - 1 / (k - 1.5),
-        float(balance),
+        (own * radii).mean() / (own.std() * radii.std() + 1e-4),
+        float((spectra / variances[:, None]).square().sum(1).log().std(correction=0)),
+        float(variances.median()),
     )
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator, NeighborEstimator, per_point, ranks
-from torchid.dimension.patches import eigenvalues, map_patches
+from torchid.dimension.gulfs import within_clusters
+from torchid.dimension.patches import Patches, eigenvalues
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, check_choice, check_number
 from torchid.memory import chunks, require
@@ -157,7 +158,7 @@ class ParticipationRatio(PCA):
 class LocalPCA(NeighborEstimator):
     """`PCA` of each point's ``k`` neighbours as ``dimension_pw_``, and their mean.
 
-    ``k=None`` takes 100 neighbours, or all the other points if fewer.
+    ``k=None`` takes up to 100 neighbours, within the point's own cluster.
     """
 
     k: int | None = None
@@ -172,7 +173,9 @@ class LocalPCA(NeighborEstimator):
         return ranks(self.k)
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
-        values = map_patches(
-            hood, lambda some: spectrum_dimension(some.spectrum(), self.rule, self.threshold)
-        )
+        def measure(some: Patches) -> Tensor:
+            return spectrum_dimension(some.spectrum(), self.rule, self.threshold)
+
+        patches = Patches.of(hood)
+        values = within_clusters(hood, self.k, lambda rows, k: patches.some(rows, k).map(measure))
         return per_point(hood, values, group)

@@ -110,7 +110,7 @@ def survey(hood: Neighborhood, generator: torch.Generator) -> tuple[list[Rung], 
     n_points, device = int(hood.n_points), hood.distances.device
     patches = Patches.of(hood)
     order = torch.randperm(len(patches.centres), generator=generator, device=generator.device).to(device)
-    patches = replace(patches, centres=patches.centres[order], members=patches.members[order])
+    patches = patches.some(order)
     rungs = _rungs(patches, hood.distances[order], 1, 0)
 
     rows = torch.randperm(n_points, generator=generator, device=generator.device).to(device)
