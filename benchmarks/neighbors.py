@@ -39,6 +39,10 @@ def repeated(n_points, n_features):
     return manifold(500, n_features, 8)[np.random.default_rng(0).zipf(1.5, n_points) % 500]
 
 
+def one_hot(n_points, n_features):
+    return np.eye(n_features, dtype=np.float32)[np.random.default_rng(0).integers(n_features, size=n_points)]
+
+
 def bits(n_points, n_features):
     return (manifold(n_points, n_features, 12) > 0).astype(np.float32)
 
@@ -139,4 +143,6 @@ JOBS = [
     search("cosine", SMOOTH, 20_000, 384, 10, "cosine"),
     search("Manhattan", SMOOTH, 10_000, 64, 10, "manhattan"),
     search("Hamming", bits, 5000, 256, 10, "hamming"),
+    search("one-hot", one_hot, 10_000, 2000, 10),
+    search("bits, Manhattan", bits, 10_000, 256, 10, "manhattan"),
 ]

@@ -16,6 +16,7 @@ from torchid.neighbors.scanning import Scan, faiss_scan, symmetry_pays, torch_sc
 from torchid.neighbors.screen import Products, full_float32
 from torchid.neighbors.space import Space
 from torchid.neighbors.tiles import Tiles
+from torchid.neighbors.whole import Coding, Whole
 
 BACKENDS = ("auto", "faiss", "kdtree", "torch")
 
@@ -24,7 +25,10 @@ Rung = Callable[[Tensor, Tensor | None], Proposer]
 
 # Below this many multiply-adds, float32 is done before a cheaper precision has been set up.
 _SMALL_JOB = 2e8
-_MAX_LEVELS = 32
+# bfloat16 holds every whole number up to this one.
+_BFLOAT16_WHOLE = 256
+_FEW_LEVELS, _MAX_LEVELS = 5, 32
+_SPARSE_SQUARE = 32
 _PROBES, _PROBE_RANK = 16, 32
 
 
@@ -50,6 +54,8 @@ def ladder(points: Tensor, queries: Tensor, k: int, space: Space, backend: str) 
     ):
         return [functools.partial(Tree, space=space)]
 
+    if backend == "auto" and (coding := _sparse_coding(points, queries, space, large)):
+        return [ranking(coding, points.device, large)]
     if space.metric == "hamming" and (one_hot := _one_hot_tiles(points)):
         tiles = one_hot
     elif space.order == 2 and space.metric != "precomputed":
@@ -68,6 +74,22 @@ def ladder(points: Tensor, queries: Tensor, k: int, space: Space, backend: str) 
         # Unrolling the box is itself only as exact as float64, which that screen's bound would not cover.
         screens = [screen for screen in screens if screen[0] != torch.float64]
     return [*(functools.partial(tiles, dtype=dtype, scan=scan) for dtype, scan in screens), direct]
+
+
+def ranking(coding: Coding, device: torch.device, large: bool = True) -> Rung:
+    """The back end for whole numbers, in the fastest dtype that keeps their products exact."""
+    dtype = _screens(device, "torch", large and coding.largest <= _BFLOAT16_WHOLE, False)[0][0]
+    return functools.partial(Whole, coding=coding, dtype=dtype)
+
+
+def _sparse_coding(points: Tensor, queries: Tensor, space: Space, large: bool) -> Coding | None:
+    """The coding of whole numbers that tie so often that a screen would be wasted on them."""
+    if space.order == 1:
+        return Coding.of(points, queries, space, _FEW_LEVELS)
+    # A GPU would stall on the test, which most data fail.
+    wide = points.is_cpu and large and points.shape[2] >= 128
+    coding = Coding.of(points, queries, space, _FEW_LEVELS) if wide else None
+    return coding if coding is not None and coding.largest <= _SPARSE_SQUARE else None
 
 
 def _one_hot_tiles(points: Tensor) -> Callable[..., Tiles] | None:

@@ -15,7 +15,7 @@ from torchid.neighbors.space import Space, flagged_rows, take_rows
 # Refining this many coordinates takes longer than picking out the rows that need it.
 _CPU_TWO_STAGES, _CUDA_TWO_STAGES = 2**19, 2**26
 # The most that a refined length can be off by, with room to spare.
-_REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-11}
+_REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-9}
 _SLIGHT = 1e-9
 # With a larger shortfall, the candidates are too random for their spread to tell anything.
 _COARSE = 0.1

@@ -5,16 +5,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchid.neighbors.backends import ladder
+from torchid.neighbors.backends import ladder, ranking
 from torchid.neighbors.certify import Candidates, Settled, settle
 from torchid.neighbors.identical import identical_rows
 from torchid.neighbors.proposal import Proposer, Tree
 from torchid.neighbors.space import Space, flagged_rows, take_rows
+from torchid.neighbors.whole import Coding
 
 _WIDENING = 4
 # The last back end measures every pair. While a candidate costs less, more of them may see past a knot.
 _PAIRS_PER_CANDIDATE = 128
 _WORTH_THINNING = 64
+# Refining more candidates in a tie costs about as much per coordinate as ranking this many points.
+_RANKED_PER_COORDINATE = 16
 # With at most this share of a cloud unmasked, a copy of those points is quicker to search.
 _WORTH_COMPACTING = 0.9
 
@@ -52,7 +55,7 @@ class Index:
         if wanted is not None:
             blur.masked_fill_(~wanted, -1)
 
-        can_thin = self.space.metric != "precomputed"
+        can_thin = can_rank = self.space.metric != "precomputed"
         while (rows := flagged_rows(blur >= 0)).numel():
             shortfall, early = blur[blur >= 0], None
             if can_thin and int((shortfall == 0).sum()) > _WORTH_THINNING:
@@ -60,6 +63,9 @@ class Index:
                 can_thin, early = False, identical_rows(self.points, mask)[1] <= k
             if early is not None and not bool(early.all()):
                 mask = early if mask is None else mask & early
+                proposer = rungs[0](self.points, mask)
+            elif can_rank and len(shortfall) > _WORTH_THINNING and (coding := self._coding(queries, count)):
+                can_rank, rungs, count = False, [ranking(coding, queries.device)], k + 2
                 proposer = rungs[0](self.points, mask)
             elif (
                 len(rungs) > 1 + (count * _PAIRS_PER_CANDIDATE < self.points.shape[1])
@@ -76,6 +82,12 @@ class Index:
             for values, replacement in zip((lengths, indices, blur), redone, strict=True):
                 values[clouds, rows[clouds, places]] = replacement[clouds, places]
         return lengths, indices
+
+    def _coding(self, queries: Tensor, count: int) -> Coding | None:
+        """The coding of whole numbers, if ranking all of them costs less than more candidates would."""
+        _, n_points, n_features = self.points.shape
+        affordable = _RANKED_PER_COORDINATE * count * n_features // n_points
+        return Coding.of(self.points, queries, self.space, affordable + 1) if affordable else None
 
     def _among_kept(self, queries: Tensor, k: int, own: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
         compact, places = self._compact, torch.searchsorted(kept, own.contiguous()).clamp_max(len(kept) - 1)

@@ -32,6 +32,30 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return keys.view(scores.dtype), columns
 
 
+def earliest(scores: Tensor, count: int) -> Tensor:
+    """The columns of the ``count`` smallest of each row, by score and then by column. None is negative."""
+    keys = scores.view(_BITS[scores.dtype]) if scores.is_cpu and scores.dtype in _BITS else scores
+    size = math.gcd(keys.shape[-1], COLUMN_MULTIPLE // 2)
+    if keys.shape[-1] < 4 * size * count:
+        return _first_columns(keys, count)
+    # Blocks of adjacent columns, unlike those of `smallest`, tie in the order of their members.
+    blocks = keys.unflatten(-1, (-1, size))
+    chosen = _first_columns(blocks.amin(-1), count).sort(-1).values
+    places = _first_columns(blocks.take_along_dim(chosen[..., None], -2).flatten(-2), count)
+    return chosen.gather(-1, places // size) * size + places % size
+
+
+def _first_columns(keys: Tensor, count: int) -> Tensor:
+    if keys.dtype == torch.int32:
+        return _top(keys, count)[1]
+    # The column takes the place of a float64's last bits.
+    low = 2 ** keys.shape[-1].bit_length() - 1
+    packed = (keys.double().view(torch.int64) & ~low).bitwise_or_(
+        torch.arange(keys.shape[-1], device=keys.device)
+    )
+    return packed.topk(count, largest=False).indices
+
+
 def _top(keys: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
     n_bits = 8 * keys.itemsize
     if keys.device.type != "cpu" or keys.dtype not in _DOUBLED or keys.shape[-1] > 2**n_bits:

@@ -10,6 +10,7 @@ from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
 from torchid.neighbors.differences import euclidean32, gathered
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
+_BLURRED = 2**20
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ class Space:
             starts = starts.double()
         plain = self == EUCLIDEAN and points.is_cpu and starts.dtype == points.dtype == torch.float32
         kernel = euclidean32 if plain and not (starts.requires_grad or points.requires_grad) else gathered
-        return kernel(self.norm, starts, targets, ends).view(indices.shape)
+        lengths = kernel(self.norm, starts, targets, ends).view(indices.shape)
+        if self.metric == "cosine" and not lengths.requires_grad:
+            # Normalising blurs the last bits of equal angles, which should tie.
+            lengths.view(torch.int64).add_(_BLURRED // 2).bitwise_and_(-_BLURRED)
+        return lengths
 
     def pair_bytes(self, n_features: int) -> int:
         """The working memory that `all_lengths` takes for each pair."""
