@@ -5,16 +5,19 @@ device, adds atomically in a random order, rounds products under TF32 and autoca
 step from its recorded operations alone. It says nothing about speed, or about CUDA's own kernels.
 """
 
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchid.distributed import gather_objects
 from torchid.replay import Replay
 
 NAME = "simulated"
@@ -236,23 +239,44 @@ def _replay(self):
                         old.copy_(new)
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [x for x in items if "device" in x.fixturenames and x.originalname not in LEFT_OUT]
+def _communicated(tensor):
+    if not isinstance(tensor, OnDevice) or not tensor.is_contiguous() or tensor.dtype == torch.int16:
+        raise RuntimeError(f"NCCL can't send this {tensor.dtype} tensor of {tensor.device}")
+    return tensor.host
 
 
-@pytest.fixture(scope="session", autouse=True)
-def simulation():
+def _as_nccl(collective):
+    """A gloo collective that takes only what NCCL would, and the same on every rank."""
+
+    def checked(*operands, group):
+        operands = tree_map_only(torch.Tensor, _communicated, operands)
+        mine = [collective.__name__, *((x.dtype, x.shape) for x in tree_leaves(operands))]
+        if any(theirs != mine for theirs in gather_objects(mine, group)):
+            raise RuntimeError(f"The ranks disagree on {mine}")
+        return collective(*operands, group=group)
+
+    return checked
+
+
+@contextmanager
+def simulating():
     # Torch's compiler, which custom operations import, needs the real `torch.Generator` while it loads.
     import torch._dynamo
 
     torch._C._set_only_lift_cpu_tensors(True)
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        torch.autograd.set_multithreading_enabled(False),
-        CARD,
-        Draws(),
-    ):
+    one_thread, transfer = torch.autograd.set_multithreading_enabled(False), dist.P2POp
+    with pytest.MonkeyPatch.context() as patch, one_thread, CARD, Draws():
         patch.setattr(torch, "Generator", Generators("Generator", (), {}))
         patch.setattr(Replay, "__call__", _replay)
         patch.setattr("torchid.cli.arguments._device", str)
+        patch.setattr(dist, "all_reduce", _as_nccl(dist.all_reduce))
+        patch.setattr(dist, "all_gather", _as_nccl(dist.all_gather))
+        patch.setattr(dist, "P2POp", lambda move, x, **peer: transfer(move, _communicated(x), **peer))
         yield CARD
+
+
+simulation = pytest.fixture(scope="session", autouse=True, name="simulation")(simulating.__wrapped__)
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [x for x in items if "device" in x.fixturenames and x.originalname not in LEFT_OUT]

@@ -2,9 +2,11 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 
+import torchid
 from torchid.replay import Replay
 
 
@@ -65,6 +67,53 @@ def test_atomic_sums_and_reduced_products_lose_bits(card, device, request):
     request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, "highest"))
     torch.set_float32_matmul_precision("high")
     assert 1e-4 < 1 - x[None] @ x[:, None] / exact < 1e-2
+
+
+def everything_over_ranks(X, device, group=None):
+    """Results for all the rows, and then those for each row."""
+    where, over = {"device": device}, {"process_group": group}
+    Z = torch.as_tensor(X).to(device, copy=True).requires_grad_()
+    loss = torchid.nn.DimensionLoss(2)(Z, **over)
+    loss.backward()
+    accumulator = torchid.nn.DimensionAccumulator(max_points=200)
+    for batch in Z.detach().split(64) if len(Z) else ():
+        accumulator.update(batch)
+    mle = torchid.MLE(**where).fit(X, **over)
+    ratios = [torchid.TwoNN(**where), torchid.Gride(**where), torchid.dimension.MOM(**where)]
+    elastic = [torchid.ElasticMap((4, 4), **where), torchid.PrincipalTree(8, **where)]
+    mixtures = [torchid.Hidalgo(random_state=0, **where), torchid.BNPHidalgo(random_state=0, **where)]
+    exact = [
+        loss.detach(),
+        accumulator.compute(group).dimension,
+        *(model.fit(X, **over).dimension_ for model in ratios),
+        *(model.fit(X, **over).energy_ for model in elastic),
+        torchid.ParetoMixture(1, **where).fit(X, **over).dimensions_[0],
+    ]
+    sampled = [torchid.TwoNN(max_queries=250, **where).fit(X, **over).dimension_]
+    sampled += [model.fit(X, **over).dimensions_[0] for model in mixtures]
+    per_row = torchid.knn(X, 3, **where, **over).indices, mle.dimension_pw_
+    return list(map(float, exact)), list(map(float, sampled)), [torch.as_tensor(x).cpu() for x in per_row]
+
+
+def on_a_card(rank, group, X):
+    from tests.simulated_gpu import DEVICE, simulating
+
+    shard = [X[:180], X[:0], X[180:]][rank]
+    with simulating():
+        with pytest.raises(RuntimeError, match="NCCL can't send"):
+            torchid.knn(shard, 3, process_group=group)
+        return [
+            everything_over_ranks(rows, DEVICE, group) for rows in (shard, torch.tensor(shard).to(DEVICE))
+        ]
+
+
+def test_ranks_send_only_what_nccl_takes(card, run_ranks):
+    X = np.random.default_rng(0).normal(size=(300, 3))[np.r_[0:300, 0:10]]
+    exact, sampled, per_row = everything_over_ranks(X, "cpu")
+    for ranks in zip(*run_ranks(on_a_card, 3, X), strict=True):
+        np.testing.assert_allclose([found[0] for found in ranks], [exact] * 3, rtol=1e-6)
+        np.testing.assert_allclose([found[1] for found in ranks], [sampled] * 3, rtol=0.1)
+        torch.testing.assert_close([torch.cat(x) for x in zip(*(x[2] for x in ranks), strict=True)], per_row)
 
 
 def test_the_gpu_benchmark_runs(card, device, monkeypatch, capsys):

@@ -5,6 +5,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
+from torchid.distributed import Group, agree
 from torchid.inputs import ArrayLike
 
 
@@ -22,6 +23,12 @@ class Estimator(BaseEstimator):
             return
         one_row = points[(0,) * (points.ndim - 2)][:1]
         validate_data(self, X if hasattr(X, "columns") else one_row, reset=reset, skip_check_array=True)
+
+    def _check_ranks(self, group: Group) -> None:
+        """Refuse, on every rank, estimators that differ in more than what is each rank's own."""
+        if group is not None:
+            own = dict.fromkeys(("device", "progress", "random_state"))
+            agree({"the estimator": type(self).__name__} | self.get_params(deep=False) | own, group)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

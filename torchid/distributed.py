@@ -76,6 +76,20 @@ def together(group: Group) -> Iterator[None]:
             raise ValueError(f"Rank {other} failed with {message}")
 
 
+def agree(settings: dict[str, Any], group: Group) -> None:
+    """Raise on every rank unless all have the same settings, so that all go on, or fail, alike."""
+    if group is None:
+        return
+    written = {name: repr(x.tolist() if hasattr(x, "tolist") else x) for name, x in settings.items()}
+    first, *others = gather_objects(written, group)
+    for other, theirs in enumerate(others, 1):
+        for name, value in first.items():
+            if (own := theirs.get(name, "")) != value:
+                raise ValueError(
+                    f"All ranks must agree on {name}: rank 0 has {value:.60}, rank {other} {own:.60}."
+                )
+
+
 def ring(rows: Tensor, group: Group) -> Iterator[tuple[int, Tensor]]:
     """Each rank's rows in turn, with their owner, passed round so that a rank holds two others at most."""
     me, sizes = rank(group), gather_objects(len(rows), group)

@@ -79,6 +79,7 @@ class NeighborEstimator(DimensionEstimator):
         ``mask``, of shape ``(..., points)``, is true for the rows that belong to each cloud. With a
         ``process_group``, ``X`` holds this rank's rows and every rank gets the estimate for all.
         """
+        self._check_ranks(process_group)
         if process_group is not None and not self._sums_over_ranks:
             raise ValueError(
                 f"{type(self).__name__} needs all the points in one process. With a process_group, use an "

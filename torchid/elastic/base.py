@@ -70,6 +70,7 @@ class ElasticEstimator(Estimator):
         A weight of 2 acts as a repeated row. With a ``process_group`` each rank passes its own rows, and all
         get the fit of their union.
         """
+        self._check_ranks(process_group)
         check_number(self.tol, "tol", allow_low=True)
         check_count(self.max_iter, "max_iter")
         if self._trims() and self.trimming_radius != "auto":

@@ -9,7 +9,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.distributed import Group, together
+from torchid.distributed import Group
 from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
@@ -93,10 +93,10 @@ class BayesianMixture(MixtureEstimator):
         With a ``process_group``, ``X`` holds this rank's rows. The ranks share the neighbour graph, divide
         the chains among them, and each gets the pooled results, with those per row for its own rows.
         """
-        with together(process_group):
-            schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
-            q, zeta, weights = self._neighbor_term()
-            self._check_settings(q, zeta)
+        self._check_ranks(process_group)
+        schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
+        q, zeta, weights = self._neighbor_term()
+        self._check_settings(q, zeta)
         data = self._read(X, self.n_ratios, max(q, self._least_q), process_group)
         generator = make_generator(self.random_state, data.statistics.device)
         sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from torchid.dimension.ties import TIE
-from torchid.distributed import Group, gather_rows, together
+from torchid.distributed import Group, gather_rows
 from torchid.inputs import ArrayLike, check_count, check_number
 from torchid.memory import require
 from torchid.mixture.base import MixtureEstimator
@@ -113,8 +113,8 @@ class ParetoMixture(MixtureEstimator):
 
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
         """Fit ``(points, features)`` data, or a `torchid.Neighbors`; in a process group, this rank's rows."""
-        with together(process_group):
-            counts = self._counts()
+        self._check_ranks(process_group)
+        counts = self._counts()
         data = self._read(X, self.n_ratios, 1, process_group)
         statistics, n_points, device = data.statistics, len(data.statistics), data.statistics.device
         binned = _bin(statistics)

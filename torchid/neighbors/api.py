@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, together, total
+from torchid.distributed import Group, agree, gather_objects, together, total
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -38,6 +38,7 @@ class Neighbors:
         mask: ``(..., points)``, or None.
         queries: the separate query points, or None if they were the points themselves.
         recall: 1 for an exact search; else the share of true neighbours found for a sample of the queries.
+        n_elsewhere: how many more points were searched, on the other ranks of a process group.
     """
 
     distances: Any
@@ -47,6 +48,7 @@ class Neighbors:
     mask: Any = None
     queries: Any = None
     recall: float = 1.0
+    n_elsewhere: int = 0
 
     @property
     def metric(self) -> str:
@@ -85,17 +87,21 @@ def knn(
         device: where to compute; by default, where ``X`` is.
         process_group: ``X`` and ``queries`` are this rank's rows. Indices count through the ranks in order.
     """
+    agree({"k": k, "backend": backend, "exact": exact, "having queries": queries is not None}, process_group)
     k = check_count(k, "k")
     check_choice(backend, "backend", BACKENDS)
     points, cloud = open_cloud(X, metric, period, mask, device, backend, process_group)
     with together(process_group):
         asking = None if queries is None else _check_queries(queries, points, cloud)
+        tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (points, asking))
+        if tracked and process_group is not None:
+            raise ValueError("Distances across a process group carry no gradient; detach the data first.")
     count = int(count_points(cloud).min())
     if count < k + (asking is None):
         raise ValueError(
             f"k={k} neighbours need at least {k + (asking is None)} points; got n_samples={count}."
         )
-    if asking is not None and float_type(asking.dtype) != cloud.dtype:
+    if asking is not None and any(gather_objects(float_type(asking.dtype) != cloud.dtype, process_group)):
         if cloud.dtype == torch.float32:
             cloud = Cloud(
                 cloud.points.double(), cloud.space, cloud.mask, cloud.device, backend, process_group
@@ -107,7 +113,7 @@ def knn(
         lengths, indices, recall = approximate(cloud, asking, k)
     else:
         lengths, indices = cloud.neighbors(k) if asking is None else cloud.nearest(asking, k)
-    if torch.is_grad_enabled() and (points.requires_grad or (asking is not None and asking.requires_grad)):
+    if tracked:
         lengths = _with_gradient(cloud, points, asking, indices)
     distances = cloud.space.to_distances(lengths)
     ignored = None if cloud.mask is None or asking is not None else ~cloud.mask[..., None]
@@ -124,6 +130,7 @@ def knn(
         None if cloud.mask is None else output(cloud.mask.reshape(points.shape[:-1])),
         queries,
         recall,
+        cloud.size - points.shape[-2],
     )
 
 
@@ -137,6 +144,7 @@ def open_cloud(
     group: Group,
 ) -> tuple[Tensor, Cloud]:
     """Validate a user's data and settings. Returns the data as a tensor, and as a `Cloud`."""
+    agree({"metric": metric, "period": period}, group)
     present = None
     with together(group):
         points = as_tensor(X)
@@ -206,8 +214,6 @@ def _check_queries(queries: ArrayLike, points: Tensor, cloud: Cloud) -> Tensor:
 
 
 def _with_gradient(cloud: Cloud, points: Tensor, queries: Tensor | None, indices: Tensor) -> Tensor:
-    if cloud.group is not None:
-        raise ValueError("Distances across a process group carry no gradient; detach the data first.")
     targets = cloud.space.prepare(points.reshape(cloud.points.shape).to(cloud.dtype), cloud.device)
     starts = targets if queries is None else cloud.space.prepare(queries, cloud.device)
     return cloud.space.lengths(starts, targets, indices).to(cloud.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, rank, ring
+from torchid.distributed import Group, gather_objects, rank, ring, together
 from torchid.inputs import float_type
 from torchid.memory import budget, chunks, require
 from torchid.neighbors.index import Index
@@ -39,9 +39,11 @@ class Cloud:
     ) -> None:
         self.points, self.space, self.backend, self.group = points.detach(), space, backend, group
         self.device = device or points.device
-        self.mask = None if mask is None else mask.to(self.device)
         self.dtype = float_type(points.dtype)
-        sizes = gather_objects(points.shape[1], group)
+        sizes, masked = zip(*gather_objects((points.shape[1], mask is not None), group), strict=True)
+        if mask is None and any(masked):
+            mask = torch.ones(points.shape[:2], dtype=torch.bool, device=self.device)
+        self.mask = None if mask is None else mask.to(self.device)
         self._offsets = [sum(sizes[:other]) for other in range(len(sizes))]
         self.offset, self.size = self._offsets[rank(group)], sum(sizes)
         self._unit = self._safe_unit()
@@ -52,9 +54,10 @@ class Cloud:
 
     def _safe_unit(self) -> float:
         """A power of two to divide the points by, for float64 data of extreme magnitude."""
-        if self.points.dtype != torch.float64 or self.space.metric not in ("euclidean", "manhattan"):
+        if self.dtype != torch.float64 or self.space.metric not in ("euclidean", "manhattan"):
             return 1.0
-        largest = max(abs(float(end)) for end in self.points.aminmax()) if self.points.numel() else 0.0
+        floats = self.points.numel() and self.points.is_floating_point()
+        largest = max(abs(float(end)) for end in self.points.aminmax()) if floats else 0.0
         exponent = math.frexp(max(gather_objects(largest, self.group)))[1] - 1
         return 2.0**exponent if abs(exponent) > _SAFE_EXPONENT else 1.0
 
@@ -80,7 +83,8 @@ class Cloud:
 
     def _search(self, queries: Tensor, k: int, own: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
         n_clouds, n_points, n_features = self.points.shape
-        require(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
+        with together(self.group):
+            require(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
         # A few clouds at a time keep their tiles in the CPU's cache.
         batches = chunks(n_clouds, n_points * n_features + own.shape[1] * (n_points + 8 * k), self.device)
         if len(batches) > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, gather_rows, total
+from torchid.distributed import Group, gather_objects, gather_rows, together, total
 from torchid.inputs import ArrayLike, Device, as_tensor, check_count, float_type
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
@@ -82,11 +82,12 @@ def neighborhood(
     """
     k = check_count(k, "k")
     known = X if isinstance(X, Neighbors) else None
-    if known is not None:
-        if known.queries is not None:
+    with together(process_group):
+        if known is not None and known.queries is not None:
             raise ValueError(
                 "These Neighbors belong to separate query points; pass those of the data itself."
             )
+    if known is not None:
         X, metric, period = known.points, known.metric, known.space.period
         if mask is None:
             mask = known.mask
@@ -98,7 +99,11 @@ def neighborhood(
     fewest = _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
     found = None
-    if known is not None and known.distances.shape[-1] >= width:
+    # Neighbours within one shard are not those among all the ranks' points, nor the other way round.
+    usable = (
+        known is not None and known.distances.shape[-1] >= width and known.n_elsewhere == cloud.size - n_rows
+    )
+    if all(gather_objects(usable, process_group)) and known is not None:
         lengths, indices = (
             as_tensor(values).detach()[..., :width].to(cloud.device).reshape(n_clouds, n_rows, width)
             for values in (known.distances, known.indices)
