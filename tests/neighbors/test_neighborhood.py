@@ -35,6 +35,7 @@ COPIED = {
     "bfloat16 rounding": np.r_[W, torch.tensor(W[:200]).bfloat16().float().numpy()],
     "all rows twice": np.r_[G, jitter(G, 1e-6)],
     "all rows five times": np.r_[G, jitter(np.tile(G, (4, 1)), 1e-6)],
+    "near-copies twelve times": np.r_[G, jitter(np.repeat(G[:40], 12, 0), 1e-7)],
     "a near-copy thirty times": np.r_[G, jitter(G[[0, 1, 2] * 30], 1e-7)],
     "a near-copy 300 times": np.r_[G, jitter(G[[0] * 300], 1e-7)],
     "near and exact": np.r_[G, G[:50], np.tile(jitter(G[:50], 1e-7), (2, 1))],
@@ -43,12 +44,12 @@ COPIED = {
 
 
 @pytest.mark.parametrize("case", COPIED)
-@pytest.mark.parametrize("k", [2, 20])
+@pytest.mark.parametrize("k", [2, 20, 128])
 def test_copies_are_merged(case, k, device):
     X = COPIED[case]
     found = neighborhood(X, k, device=device)
     assert (found.n_points, found.n_duplicates) == (1000, len(X) - 1000)
-    np.testing.assert_array_equal(array(found.points), X[:1000])
+    np.testing.assert_array_equal(array(found.kept), np.arange(1000))
     table = all_distances(X[:100], X[:1000])
     np.testing.assert_allclose(array(found.distances)[:100], np.sort(table)[:, 1 : k + 1], rtol=1e-5)
     np.testing.assert_array_equal(array(found.inverse)[1000:], all_distances(X[1000:], X[:1000]).argmin(1))
@@ -70,8 +71,9 @@ DISTINCT = {
 
 
 @pytest.mark.parametrize("case", DISTINCT)
-def test_real_neighbours_are_not_merged(case, device):
-    assert neighborhood(DISTINCT[case], 2, device=device).n_duplicates == 0
+@pytest.mark.parametrize("k", [2, 30])
+def test_real_neighbours_are_not_merged(case, k, device):
+    assert neighborhood(DISTINCT[case], k, device=device).n_duplicates == 0
 
 
 def test_iris_has_one_copy(device):
@@ -89,7 +91,7 @@ def test_other_spaces_have_their_own_copies(device):
     X = COPIED["near and exact"]
     found = neighborhood(all_distances(X, X), 2, metric="precomputed", device=device)
     torch.testing.assert_close(found.distances, neighborhood(G, 2, device=device).distances)
-    np.testing.assert_array_equal(array(found.points), all_distances(G, G))
+    np.testing.assert_array_equal(array(found.kept), np.arange(1000))
 
 
 def test_a_batch_masks_what_one_cloud_removes(device):

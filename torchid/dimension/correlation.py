@@ -48,25 +48,34 @@ def count_pairs(cloud: Cloud, rows: Tensor, lengths: Tensor, valid: Tensor, radi
 
 def _count_directly(cloud: Cloud, rows: Tensor, valid: Tensor, radii: Tensor) -> Tensor:
     """`count_pairs` by measuring every pair, for dense regions whose points have thousands within reach."""
-    space, (n_clouds, n_points, n_features) = cloud.space, cloud.points.shape
-    points, by_product = space.prepare(cloud.points, cloud.device), False
-    if space.is_flat:
-        points = (points.double() - take_rows(points, rows[:, :1])).div_(radii[:, :1, None])
-        radii, squares = radii / radii[:, :1], points.square().sum(-1, keepdim=True)
-        by_product = float(squares.max()) < _RESOLVED**-2
+    space, (n_clouds, _, n_features) = cloud.space, cloud.points.shape
     counts = -valid.sum(1, keepdim=True).repeat(1, radii.shape[1])  # No point is its own pair.
-    pair_bytes = space.pair_bytes(n_features)
-    for part in chunks(rows.shape[1], n_clouds * n_points * pair_bytes, cloud.device, least=16):
-        queries = take_rows(points, rows[:, part])
-        if by_product:
-            table = (take_rows(squares, rows[:, part]) + squares.mT).baddbmm_(queries, points.mT, alpha=-2)
-        else:
-            table = space.all_lengths(queries, points)
-        for place, limit in enumerate((radii.square() if by_product else radii).T):
-            inside = table < limit[:, None, None]
-            if cloud.mask is not None:
-                inside &= cloud.mask[:, None] & valid[:, part, None]
-            counts[:, place] += torch.stack([pairs.count_nonzero() for pairs in inside])
+
+    def queries(part: slice) -> Tensor:
+        return space.prepare(take_rows(cloud.points, rows[:, part]), cloud.device).double()
+
+    origin, unit = queries(slice(1)), radii[:, :1, None]
+    for points, present in cloud.blocks():
+        if space.is_flat:
+            placed = (points - origin).div_(unit).masked_fill_(~present[..., None], 0)
+            squares = placed.square().sum(-1)[:, None]
+        # A query within reach of a point is about as far from the origin.
+        by_product = space.is_flat and float(squares.max()) < _RESOLVED**-2
+        limits = (radii / radii[:, :1]).square() if by_product else radii
+        row_bytes = n_clouds * (points.shape[1] * space.pair_bytes(n_features) + 16 * n_features)
+        for part in chunks(rows.shape[1], row_bytes, cloud.device, least=16):
+            if by_product:
+                asking = (queries(part) - origin).div_(unit)
+                table = (asking.square().sum(-1, keepdim=True) + squares).baddbmm_(
+                    asking, placed.mT, alpha=-2
+                )
+            else:
+                table = space.all_lengths(queries(part), points)
+            for place, limit in enumerate(limits.T):
+                inside = table < limit[:, None, None]
+                if cloud.mask is not None:
+                    inside &= present[:, None] & valid[:, part, None]
+                counts[:, place] += torch.stack([pairs.count_nonzero() for pairs in inside])
     return counts
 
 
@@ -87,11 +96,9 @@ class CorrInt(NeighborEstimator):
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
         check_ties("CorrInt", hood.distances[..., self.k1 - 1 :], hood.valid)
-        points, batch = hood.points, hood.n_points.shape
+        (cloud, rows), batch = hood.cloud(), hood.n_points.shape
         valid, lengths = hood.valid.view(batch.numel(), -1), hood.distances.view(batch.numel(), -1, self.k2)
-        cloud = Cloud(points.view(len(valid), *points.shape[-2:]), hood.space, valid if batch else None)
-        rows = torch.arange(valid.shape[1], device=valid.device) if hood.rows is None else hood.rows
         radii = masked_quantile(lengths[..., [self.k1 - 1, -1]].mT, 0.5, valid[:, None])
-        counts = count_pairs(cloud, rows.expand_as(valid), lengths, valid, radii)
+        counts = count_pairs(cloud, rows, lengths, valid, radii)
         slope = counts.to(radii).log().diff() / radii.log().diff()
         return {"dimension": slope.view(batch), "radii": radii.view(*batch, 2)}

@@ -1,6 +1,7 @@
 """Fisher separability: the dimension of the sphere whose points are as easy to separate as the data's."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,24 +14,36 @@ from torchid.distributed import Group
 from torchid.inputs import check_choice, check_number
 from torchid.memory import chunks, require
 from torchid.neighbors import Neighborhood
+from torchid.neighbors.api import count_points
+from torchid.neighbors.cloud import Cloud
 
 _NEWTON_STEPS = 8
 
 
-def whitened_directions(points: Tensor, mask: Tensor, condition_number: float) -> Tensor:
+def whitened_directions(cloud: Cloud, unit: Tensor, condition_number: float) -> Tensor:
     """Unit vectors along the whitened principal components within ``condition_number`` of the largest.
 
-    ``(..., points, features) -> (..., points, components)``, zero in masked rows.
+    ``(batch, points, components)``, zero in masked rows. ``unit`` is a ``(batch, 1, 1)`` length in the data.
     """
-    points = points.mT
-    points = (points - masked_mean(points, mask[..., None, :])[..., None]).mT * mask[..., None]
-    wide = points.shape[-1] > points.shape[-2]
-    require(32 * mask[..., 0].numel() * min(points.shape[-2:]) ** 2, "The covariance matrix", points.device)
-    variances, axes = torch.linalg.eigh(points @ points.mT if wide else points.mT @ points)
-    kept = variances * condition_number > variances[..., -1:]
+    n_clouds, n_points, n_features = cloud.points.shape
+    require(32 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", cloud.device)
+    sums = (points.sum(1, keepdim=True) for points, _ in cloud.blocks())
+    mean = sum(sums) / count_points(cloud)[:, None, None]
+
+    def centred() -> Iterator[Tensor]:
+        return ((points - mean).mul_(present[..., None] / unit) for points, present in cloud.blocks())
+
+    wide = n_features > n_points
+    factors = [torch.cat(list(centred()), 1).mT] if wide else centred()
+    variances, axes = torch.linalg.eigh(sum(part.mT @ part for part in factors))
+    kept = variances * condition_number > variances[:, -1:]
     last = slice(-int(kept.sum(-1).max()), None)
-    scores = axes[..., last] if wide else points @ (axes * variances.abs().rsqrt()[..., None, :])[..., last]
-    return torch.nn.functional.normalize(scores.where(kept[..., None, last] & mask[..., None], 0), dim=-1)
+    if wide:
+        scores = axes[..., last] if cloud.mask is None else axes[..., last] * cloud.mask[..., None]
+    else:
+        whitening = axes[..., last] * variances[:, None, last].abs().rsqrt()
+        scores = torch.cat([part @ whitening for part in centred()], 1)
+    return torch.nn.functional.normalize(scores.where(kept[:, None, last], 0), dim=-1)
 
 
 def sphere_dimension(share: Tensor, alpha: Tensor) -> Tensor:
@@ -70,12 +83,12 @@ class FisherS(NeighborEstimator):
         return 2, 2
 
     def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
-        device = hood.distances.device
-        points = hood.space.prepare(hood.points, device).double() / hood.distances[..., :1, :1]
-        present = hood.valid if hood.rows is None else hood.valid.new_ones(len(points))
-        directions = whitened_directions(points, present, self.condition_number)
-        rows = torch.arange(points.shape[-2], device=device) if hood.rows is None else hood.rows
-        parts = [rows[part] for part in chunks(len(rows), 8 * present.numel(), device)]
+        (cloud, rows), device = hood.cloud(), hood.distances.device
+        directions = whitened_directions(
+            cloud, hood.distances[..., :1, :1].reshape(-1, 1, 1), self.condition_number
+        )
+        directions = directions.view(*hood.source.shape[:-1], -1)
+        parts = [rows[0, part] for part in chunks(rows.shape[1], 8 * directions[..., 0].numel(), device)]
 
         def cosines(part: Tensor) -> Tensor:
             tile = directions[..., part, :] @ directions.mT

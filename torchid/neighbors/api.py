@@ -20,6 +20,7 @@ from torchid.inputs import (
     float_type,
     resolve_device,
 )
+from torchid.memory import budget
 from torchid.neighbors.approximate import approximate
 from torchid.neighbors.backends import BACKENDS
 from torchid.neighbors.cloud import Cloud
@@ -150,8 +151,9 @@ def open_cloud(
         points = as_tensor(X)
         if mask is not None:
             present = as_mask(mask, points)
-            # Padding may hold anything, NaN included.
-            points = points.masked_fill(~present[..., None], 0)
+            # Padding may hold anything, NaN included. Data that stream are copied only to clear that.
+            if points.nbytes <= budget(points.device) or not math.isfinite(points.detach().sum()):
+                points = points.masked_fill(~present[..., None], 0)
             if metric == "precomputed" and points.shape[-1] == points.shape[-2]:
                 points = points.masked_fill(~present[..., None, :], 0)
     points = check_points(points, batched=True, group=group)

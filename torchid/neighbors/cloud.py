@@ -125,6 +125,15 @@ class Cloud:
         points = self.space.prepare(points.detach(), self.device)
         return points if self._unit == 1 else points / self._unit
 
+    def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's points, some at a time: prepared, in float64 and 0 where masked; and which are not."""
+        for part in self._parts(self.points.shape[1]):
+            points = self.space.prepare(self.points[:, part], self.device).double()
+            if self.mask is None:
+                yield points, torch.ones_like(points[..., 0], dtype=torch.bool)
+            else:
+                yield points.where(self.mask[:, part, None], 0), self.mask[:, part]
+
     def _parts(self, n_rows: int) -> list[slice]:
         """Shards small enough that one of points, one of queries and their rounded copies fit the budget."""
         n_clouds, _, n_features = self.points.shape

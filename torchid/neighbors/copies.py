@@ -44,11 +44,12 @@ def first_copies(
         return None
     own = rows + cloud.offset
     exact = valid & (lengths[..., 0] == 0)
-    gaps = (lengths[..., 1:] > _GAP * lengths[..., :-1]) & lengths[..., 1:].isfinite()
-    gapped = valid & gaps.any(-1)
+    steps = (lengths[..., 1:] / lengths[..., :-1]).where(lengths[..., 1:].isfinite(), 0)
+    gapped = valid & (steps > _GAP).any(-1)
+    many = valid & (steps[..., _FEW:] > _CLUSTER_GAP).any(-1)
     packed = farthest < 2 * extent / _CLUSTER_GAP
-    any_exact, any_gapped, any_crowded, any_packed = total(
-        torch.stack([exact, gapped, crowded, packed]).sum((1, 2)), cloud.group
+    any_exact, any_gapped, any_many, any_crowded, any_packed = total(
+        torch.stack([exact, gapped, many, crowded, packed]).sum((1, 2)), cloud.group
     ).tolist()
     if any_exact:
         return indices[..., 0].where(exact, own)
@@ -63,6 +64,8 @@ def first_copies(
             any_gapped = int(total(gapped.sum(), cloud.group))
     if not any_gapped:
         return None
+    if any_many:
+        size = max(size, min(steps.shape[-1], _MAX_GROUP))
 
     suspects, n_rows = flagged_rows(gapped), _sum(cloud, valid)
     if not any_hidden and _chance_explains(cloud, take_rows(lengths, suspects), n_rows):
@@ -101,7 +104,7 @@ def _extent(cloud: Cloud) -> Tensor:
     extent = torch.zeros(n_clouds, 1, dtype=torch.float64, device=cloud.device)
     if n_points:
         picks = torch.tensor([int(share * n_points) for share in _IRREGULAR], device=cloud.points.device)
-        sample = cloud.space.prepare(cloud.points.index_select(1, picks), cloud.device)
+        sample = cloud.space.prepare(cloud.points[:, picks], cloud.device)
         spans = (
             sample[:, 0] if cloud.space.metric == "precomputed" else cloud.space.norm(sample - sample[:, :1])
         )

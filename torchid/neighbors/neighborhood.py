@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, gather_objects, gather_rows, together, total
-from torchid.inputs import ArrayLike, Device, as_tensor, check_count, float_type
+from torchid.inputs import ArrayLike, Device, as_tensor, check_count
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.merging import merge_copies, roots, without_identical
-from torchid.neighbors.space import Space, take_points
+from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
 # Near-copies of rows that were not sampled go unseen; below this share they move no estimate measurably.
@@ -25,11 +25,11 @@ class Neighborhood:
     Attributes:
         source: the input as a tensor.
         distances: ``(..., m, k)`` positive float64 lengths (see `Space`); 1..k in rows that aren't valid.
-        indices: ``(..., m, k)`` rows of ``points``; under a process group, of all ranks' in order.
+        indices: ``(..., m, k)`` distinct points; under a process group, of all ranks' in order.
         valid: ``(..., m)``, False on masked rows and copies.
-        rows: ``(m,)`` the rows of ``points`` that were queried, or None for all.
-        inverse: ``(..., input rows)`` each input row's place in ``points``, counted as ``indices`` are.
-        kept: the rows of ``source`` that make up ``points``, or None for all.
+        rows: ``(m,)`` the distinct points that were queried, or None for all.
+        inverse: ``(..., input rows)`` each input row's distinct point, counted as ``indices`` are.
+        kept: the rows of ``source`` that are the distinct points, or None for all.
         n_points: ``(...)`` distinct points, on all ranks.
         n_duplicates: ``(...)`` rows that copy one of those.
     """
@@ -46,13 +46,17 @@ class Neighborhood:
     n_duplicates: Tensor
     group: Group = None
 
-    @property
-    def points(self) -> Tensor:
-        """``(..., n, features)`` distinct rows, as floats on the device. Each use may copy them."""
-        points = self.source.detach()
+    def cloud(self) -> tuple[Cloud, Tensor]:
+        """The source with all but the distinct points masked, and its ``(batch, m)`` queries."""
+        points, device = self.source.reshape(-1, *self.source.shape[-2:]), self.distances.device
+        rows = torch.arange(self.valid.shape[-1], device=device) if self.rows is None else self.rows
+        mask = self.valid.view(points.shape[:2]) if self.source.ndim > 2 else None
         if self.kept is not None:
-            points = take_points(points, self.kept.to(points.device), self.space)
-        return points.to(self.distances.device, float_type(points.dtype))
+            rows, mask = (
+                self.kept[rows],
+                self.valid.new_zeros(points.shape[:2]).index_fill_(1, self.kept, True),
+            )
+        return Cloud(points, self.space, mask, device), rows.expand(len(points), -1)
 
     def per_input(self, values: Tensor) -> Tensor:
         """Spread ``(..., m)`` values over the input's rows, so that copies share their original's."""
