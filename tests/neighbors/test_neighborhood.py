@@ -36,6 +36,7 @@ COPIED = {
     "all rows twice": np.r_[G, jitter(G, 1e-6)],
     "all rows five times": np.r_[G, jitter(np.tile(G, (4, 1)), 1e-6)],
     "near-copies twelve times": np.r_[G, jitter(np.repeat(G[:40], 12, 0), 1e-7)],
+    "float16 rounding, unevenly": np.r_[G, jitter(np.repeat(G[:60], 120 // np.arange(1, 61), 0), 3e-4)],
     "a near-copy thirty times": np.r_[G, jitter(G[[0, 1, 2] * 30], 1e-7)],
     "a near-copy 300 times": np.r_[G, jitter(G[[0] * 300], 1e-7)],
     "near and exact": np.r_[G, G[:50], np.tile(jitter(G[:50], 1e-7), (2, 1))],
@@ -74,6 +75,11 @@ DISTINCT = {
 @pytest.mark.parametrize("k", [2, 30])
 def test_real_neighbours_are_not_merged(case, k, device):
     assert neighborhood(DISTINCT[case], k, device=device).n_duplicates == 0
+
+
+def test_a_sample_judges_groups_against_all_the_distinct_rows(device):
+    X = jitter(np.repeat(G[:100], 40, 0), 1e-7)
+    assert neighborhood(X, 2, max_queries=500, device=device).n_points == 100
 
 
 def test_iris_has_one_copy(device):
@@ -120,12 +126,14 @@ def test_neighbors_stand_in_for_the_data(known_k, metric, device):
     np.testing.assert_array_equal(known.distances, before)
 
 
-@pytest.mark.parametrize("case", ["a hundred", "one a thousand times", "all rows twice"])
+@pytest.mark.parametrize(
+    "case", ["a hundred", "one a thousand times", "all rows twice", "near-copies twelve times"]
+)
 def test_a_sample_of_queries_sees_no_copies(case, device):
     found = neighborhood(COPIED[case], 3, max_queries=200, device=device)
     rows = slice(None) if found.rows is None else found.rows
     torch.testing.assert_close(found.distances, neighborhood(G, 3, device=device).distances[rows])
-    assert len(found.distances) == (1000 if case == "all rows twice" else 200)
+    assert len(found.distances) == (200 if case in ("a hundred", "one a thousand times") else 1000)
 
 
 def test_a_sampled_row_whose_copy_was_not_sampled_is_left_out(device):

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import gather_rows, total
+from torchid.neighbors.api import count_points
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.space import flagged_rows, take_rows
 
 # A few copies must be this many times nearer than the next point, and than points usually are...
 _GAP = 20.0
 _FEW = 8
-# ... and a larger group, which could as well be a real cluster, this many times.
-_CLUSTER_GAP = 1e4
-_MAX_GROUP = 1024
+# ... and more of them by the root of their number. A group above this share of the distinct rows could as
+# well be a real cluster, and needs the wider gap.
+_CLUSTER_SHARE, _CLUSTER_GAP = 0.2, 1e4
+# Groups of more than some rows are only looked for where that many lie within this share of the extent.
+_SOME, _MAX_GROUP, _PACKED = 32, 1024, 1e-2
 _BEYOND = 32
 """Ratios beyond a gap that give the local dimension, against which the gap is judged."""
 _FALSE_DISCOVERY_RATE = 1e-3
@@ -45,11 +48,10 @@ def first_copies(
     own = rows + cloud.offset
     exact = valid & (lengths[..., 0] == 0)
     steps = (lengths[..., 1:] / lengths[..., :-1]).where(lengths[..., 1:].isfinite(), 0)
-    gapped = valid & (steps > _GAP).any(-1)
-    many = valid & (steps[..., _FEW:] > _CLUSTER_GAP).any(-1)
-    packed = farthest < 2 * extent / _CLUSTER_GAP
-    any_exact, any_gapped, any_many, any_crowded, any_packed = total(
-        torch.stack([exact, gapped, many, crowded, packed]).sum((1, 2)), cloud.group
+    gaps = steps > _needed_gap(torch.arange(1, lengths.shape[-1], device=own.device))
+    gapped, many = valid & gaps.any(-1), valid & gaps[..., _FEW:].any(-1)
+    any_exact, any_gapped, any_many, any_crowded = total(
+        torch.stack([exact, gapped, many, crowded]).sum((1, 2)), cloud.group
     ).tolist()
     if any_exact:
         return indices[..., 0].where(exact, own)
@@ -58,7 +60,7 @@ def first_copies(
     if any_crowded:
         tightest = farthest.topk(min(_PROBES, rows.shape[1]), largest=False).indices
         probes = rows.gather(1, tightest), valid.gather(1, tightest)
-        size, radius = _hidden_groups(cloud, *probes, farthest, _MAX_GROUP if any_packed else _FEW)
+        size, radius = _hidden_groups(cloud, *probes, farthest, extent)
         if any_hidden := bool(radius.any()):
             gapped |= valid & (farthest <= 10 * radius)
             any_gapped = int(total(gapped.sum(), cloud.group))
@@ -75,8 +77,8 @@ def first_copies(
     judged = gapped.gather(1, suspects) & (n_copies > 0)
     spacing = lengths[..., 0].double().scatter(1, suspects, beyond.where(judged, wide[..., 0]))
     usual = (_sum(cloud, spacing.log().where(valid & spacing.isfinite(), 0.0)) / n_rows).exp()
-    n_distinct = n_rows - _sum(cloud, judged * n_copies / (n_copies + 1))
-    judged &= (radius * _needed_gap(n_copies) < usual) & (n_copies < n_distinct)
+    n_distinct = _distinct(cloud, judged, n_copies, n_rows)
+    judged &= _stands_apart(n_copies, n_distinct, torch.minimum(beyond, usual) / radius)
     judged &= log_p <= _discovery_level(cloud, log_p.where(judged, 0.0), n_rows)
     inside = judged[..., None] & (torch.arange(wide.shape[-1], device=own.device) < n_copies[..., None])
     lowest = named.where(inside, cloud.size).amin(-1)
@@ -94,8 +96,19 @@ def _sum(cloud: Cloud, values: Tensor) -> Tensor:
     return total(values.sum(1, keepdim=True), cloud.group)
 
 
+def _distinct(cloud: Cloud, grouped: Tensor, n_copies: Tensor, n_rows: Tensor) -> Tensor:
+    """``(batch, 1)`` points left if these of ``n_rows`` rows, perhaps a sample, merged with their copies."""
+    return count_points(cloud)[:, None] * (1 - _sum(cloud, grouped * n_copies / (n_copies + 1)) / n_rows)
+
+
 def _needed_gap(n_copies: Tensor) -> Tensor:
-    return torch.where(n_copies <= _FEW, _GAP, _CLUSTER_GAP)
+    return _GAP * (n_copies / _FEW).clamp_min(1).sqrt()
+
+
+def _stands_apart(n_copies: Tensor, n_distinct: Tensor, gap: Tensor) -> Tensor:
+    """Whether a group is tight enough for its size. A few large clusters are the data themselves."""
+    small = n_copies <= (_CLUSTER_SHARE * n_distinct).clamp_min(_FEW)
+    return (gap > _needed_gap(n_copies).where(small, _CLUSTER_GAP)) & (n_copies < n_distinct)
 
 
 def _extent(cloud: Cloud) -> Tensor:
@@ -113,17 +126,21 @@ def _extent(cloud: Cloud) -> Tensor:
 
 
 def _hidden_groups(
-    cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor, most: int
+    cloud: Cloud, probes: Tensor, valid: Tensor, farthest: Tensor, extent: Tensor
 ) -> tuple[int, Tensor]:
-    """Look for up to ``most`` copies of the probes: how many, and ``(batch, 1)`` their largest radius."""
-    wide = cloud.neighbors(min(most + _BEYOND + 1, cloud.size - 1), probes)[0].double()
+    """Look for copies of the probes: how many, and ``(batch, 1)`` their largest radius."""
+    for most in (_SOME, _MAX_GROUP):
+        wide = cloud.neighbors(min(most + _BEYOND + 1, cloud.size - 1), probes)[0].double()
+        packed = valid & (wide[..., :most][..., -1] < _PACKED * extent)
+        if most == _MAX_GROUP or not bool(total(packed.sum(), cloud.group)):
+            break
     n_copies, radius, _, log_p = _largest_gap(wide, most)
     convincing = valid & (n_copies > 1) & (log_p < math.log(_FALSE_DISCOVERY_RATE))
     seen = torch.stack([n_copies, radius], -1).where(convincing[..., None], 0.0)
     n_copies, radius = gather_rows(seen.transpose(0, 1), cloud.group).amax(0).T[..., None]
-    # A few large clusters are the data themselves, not copies of a few rows.
-    tight = _sum(cloud, farthest <= 10 * radius)
-    plausible = n_copies < _sum(cloud, farthest.isfinite()) - tight + tight / (n_copies + 1)
+    plausible = n_copies < _distinct(
+        cloud, farthest <= 10 * radius, n_copies, _sum(cloud, farthest.isfinite())
+    )
     return max(_FEW, int((n_copies * plausible).max())), radius * plausible
 
 
