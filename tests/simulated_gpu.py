@@ -193,6 +193,10 @@ def _waits(operation, name, args, kwargs, tensors):
         raise RuntimeError(f"{operation} got tensors of two devices")
     if name in PRODUCTS and not args[1].is_floating_point():
         raise RuntimeError(f"CUDA has no {name} of {args[1].dtype}")
+    if name == "_linalg_eigh" and args[0].shape[:-2].numel() >= 32_000:
+        raise RuntimeError("cuSOLVER refuses so large a batch")
+    if name in ("median", "nanmedian") and len(args) > 1 and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(f"CUDA has no deterministic {name} along an axis")
     if indices:
         return any(index.dtype == torch.bool or not isinstance(index, OnDevice) for index in indices)
     unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operation.tags)

@@ -1,12 +1,15 @@
-"""What only the simulated GPU can show, and that it refuses what a real one would."""
+"""What CUDA refuses and the CPU allows, and that the simulated GPU refuses it too."""
 
 import functools
 
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 
 import torchid
+from tests.estimators import NAMES, data_for, outputs, small
+from torchid.dimension.patches import scatter_spectrum
 from torchid.replay import Replay
 
 
@@ -67,6 +70,35 @@ def test_atomic_sums_and_reduced_products_lose_bits(card, device, request):
     request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, "highest"))
     torch.set_float32_matmul_precision("high")
     assert 1e-4 < 1 - x[None] @ x[:, None] / exact < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_fits_run_where_torch_must_be_deterministic(device, request, name):
+    """This also fills new tensors with NaN, which shows any that is read before it is written."""
+    X, model = data_for(name), small(name).set_params(device=device)
+    expected = outputs(clone(model).fit(X), X)
+    request.addfinalizer(functools.partial(torch.use_deterministic_algorithms, False))
+    torch.use_deterministic_algorithms(True)
+    found = outputs(model.fit(X), X)
+    for key in [key for key, value in expected.items() if isinstance(value, np.ndarray | np.number)]:
+        np.testing.assert_allclose(found[key], expected[key], rtol=1e-6, atol=1e-9, err_msg=key)
+
+
+def test_a_large_search_runs_where_torch_must_be_deterministic(device, request):
+    X = torchid.datasets.random_manifold(1500, 4, 64, random_state=0).to(device)
+    mask = torch.arange(1500, device=device) % 20 > 0
+    expected = torchid.MLE().fit(X[mask]).dimension_
+    request.addfinalizer(functools.partial(torch.use_deterministic_algorithms, False))
+    torch.use_deterministic_algorithms(True)
+    torch.testing.assert_close(torchid.nn.IntrinsicDimension(20)(X, mask), expected.float())
+    assert torchid.estimate(X[:40].repeat(1, 4)).interval.isfinite().all()
+
+
+def test_the_spectra_of_very_many_patches(device):
+    rows = np.random.default_rng(0).normal(size=(2, 20_000, 5, 2))
+    found = scatter_spectrum(torch.tensor(rows, device=device))
+    np.testing.assert_allclose(found.cpu(), np.linalg.svd(rows, compute_uv=False) ** 2, rtol=1e-9)
 
 
 def everything_over_ranks(X, device, group=None):

@@ -11,6 +11,7 @@ from torchid.dimension.base import DimensionEstimator
 from torchid.inputs import ArrayLike, Device, as_points, check_choice, check_count
 from torchid.memory import chunks
 from torchid.neighbors import Space
+from torchid.neighbors.select import median
 from torchid.sampling import Seed, make_generator
 
 _RANK = 20
@@ -102,7 +103,7 @@ class Lattice(DimensionEstimator):
                 for rows in chunks(min(_PROBES, n_points), row_bytes, device)
             )
             reach = torch.cat([tile.kthvalue(min(_RANK + 1, n_points)).values for tile in tiles], 1)
-            outer = reach.median(1).values.clamp_min(2).long()
+            outer = median(reach, 1)[:, 0].clamp_min(2).long()
         else:
             outer = torch.full((n_clouds,), check_count(self.radius, "radius"), device=device)
         inner = outer // 2

@@ -14,10 +14,14 @@ from torch import Tensor
 from torchid.memory import chunks, require
 from torchid.neighbors import Neighborhood, Space
 
+# cuSOLVER takes a workspace for each matrix of a batch, and refuses about 32,000 of them.
+_MOST_MATRICES = 2048
+
 
 def eigenvalues(matrices: Tensor) -> Tensor:
     """``(..., n)`` eigenvalues of symmetric ``(..., n, n)`` matrices, largest first."""
-    return torch.linalg.eigvalsh(matrices).flip(-1)
+    parts = matrices.reshape(-1, *matrices.shape[-2:]).split(_MOST_MATRICES)
+    return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(matrices.shape[:-1]).flip(-1)
 
 
 def centred(gram: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torchid.memory import chunks, require
 from torchid.neighbors import Neighborhood, Neighbors
 from torchid.neighbors.api import open_cloud
 from torchid.neighbors.screen import full_float32
+from torchid.neighbors.select import median
 
 RULES = ("fukunaga_olsen", "variance", "max_gap", "kaiser", "broken_stick", "fan", "participation_ratio")
 # Eigenvalues this far below the largest are rounding error of float32 data.
@@ -66,7 +67,7 @@ def covariance_spectrum(
     count = torch.tensor(n_points, device=device) if mask is None else mask.sum(1)[:, None, None]
     # Sums about a point amid the data don't cancel, however far the data or an outlier lie from the origin.
     if mask is None:
-        origin = points[:, :: -(-n_points // 15)].to(device, dtype).median(1, keepdim=True).values
+        origin = median(points[:, :: -(-n_points // 15)].to(device, dtype), 1)
     else:
         first = mask.byte().argmax(1).to(points.device)
         origin = points.take_along_dim(first[:, None, None], 1).to(device, dtype)

@@ -10,6 +10,7 @@ from torchid.dimension.scales import doubling_ranks
 from torchid.memory import budget, chunks
 from torchid.neighbors import Neighborhood
 from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.select import median
 
 ESTIMATE_K = 128
 """The neighbours that `estimate` searches for. Larger scales come from thinned copies of the data."""
@@ -94,7 +95,7 @@ def distance_matrix(cloud: Cloud) -> Tensor:
     rows = torch.arange(len(points), device=device)
     sample = (rows if cloud.mask is None else rows[cloud.mask[0]])[:15].to(points.device)
     # About a median, far from the origin and from outliers, the products don't cancel.
-    centre = points[sample].to(device, torch.float64).median(0).values
+    centre = median(points[sample].to(device, torch.float64), 0)[0]
     unit = float((points[sample].to(device, torch.float64) - centre).abs().max()) or 1.0
     gram = centre.new_zeros(len(points), len(points))
     for part in chunks(points.shape[1], 8 * min(len(points), 1024), device):

@@ -8,6 +8,7 @@ from torchid.mixture.model import Model
 from torchid.mixture.run import Draws
 from torchid.mixture.sampler import Posterior, Sampler
 from torchid.mixture.selection import HeldOut
+from torchid.neighbors.select import median
 
 SAMPLE_SIZE = 10_000
 
@@ -42,7 +43,7 @@ class Segments:
 
     def _first_alike(self, draws: Draws) -> tuple[Tensor, int | None]:
         """Labels by rising dimension, and the first segment that does not differ from the next."""
-        dimensions, order = draws.traces["dimensions"].flatten(0, 1).median(0).values.sort()
+        dimensions, order = median(draws.traces["dimensions"].flatten(0, 1), 0)[0].sort()
         labels = order.argsort()[draws.visits.max(1).indices]
         close = torch.nonzero(dimensions.diff() < self.search.min_difference)
         return labels, int(close[0]) if len(close) else self.search.first_alike(labels[self.rows], len(order))

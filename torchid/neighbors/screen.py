@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchid.memory import chunks
+from torchid.neighbors.select import median
 
 # Rounded points have norms below this, so that their squares stay inside float16.
 _MAX_NORM = 128.0
@@ -28,9 +29,11 @@ class Frame:
         step = max(1, points.shape[1] // _CENTRE_SAMPLE, min(points.shape[1] // 5, 64))
         sample = points[:, ::step]
         if mask is not None:
-            sample = sample.where(mask[:, ::step, None], math.nan)
+            # Masked rows go to either end in turn.
+            present = mask[:, ::step, None]
+            sample = sample.where(present, ((~present).cumsum(1) % 2 - 0.5) * math.inf)
         # A median, because a far outlier would drag a mean, and with it every point's precision, away.
-        origin = sample.nanmedian(1, keepdim=True).values.nan_to_num()
+        origin = median(sample, 1).nan_to_num(posinf=0.0, neginf=0.0)
         reach = _reach(points, origin)
         if queries is not points:
             reach = torch.maximum(reach, _reach(queries, origin))
