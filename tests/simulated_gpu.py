@@ -25,8 +25,6 @@ PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 INDEXING = {"index", "index_put", "_index_put_impl"}
 # Besides those that torch tags as depending on the data, these read an error code.
 CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_pinv"}
-# Torch compiles nothing under a dispatch mode, and a GPU's search of the surface scores 10^10 pairs.
-LEFT_OUT = {"test_it_compiles_to_one_graph", "test_dense_surface_in_float32"}
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -283,4 +281,5 @@ simulation = pytest.fixture(scope="session", autouse=True, name="simulation")(si
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [x for x in items if "device" in x.fixturenames and x.originalname not in LEFT_OUT]
+    # Torch compiles nothing under a dispatch mode.
+    items[:] = [item for item in items if "device" in item.fixturenames and "compiles" not in item.name]

@@ -134,18 +134,16 @@ def on_a_card(rank, group, X):
     with simulating():
         with pytest.raises(RuntimeError, match="NCCL can't send"):
             torchid.knn(shard, 3, process_group=group)
-        return [
-            everything_over_ranks(rows, DEVICE, group) for rows in (shard, torch.tensor(shard).to(DEVICE))
-        ]
+        return everything_over_ranks(shard if rank else torch.tensor(shard).to(DEVICE), DEVICE, group)
 
 
 def test_ranks_send_only_what_nccl_takes(card, run_ranks):
     X = np.random.default_rng(0).normal(size=(300, 3))[np.r_[0:300, 0:10]]
     exact, sampled, per_row = everything_over_ranks(X, "cpu")
-    for ranks in zip(*run_ranks(on_a_card, 3, X), strict=True):
-        np.testing.assert_allclose([found[0] for found in ranks], [exact] * 3, rtol=1e-6)
-        np.testing.assert_allclose([found[1] for found in ranks], [sampled] * 3, rtol=0.1)
-        torch.testing.assert_close([torch.cat(x) for x in zip(*(x[2] for x in ranks), strict=True)], per_row)
+    found = list(zip(*run_ranks(on_a_card, 3, X), strict=True))
+    np.testing.assert_allclose(found[0], [exact] * 3, rtol=1e-6)
+    np.testing.assert_allclose(found[1], [sampled] * 3, rtol=0.1)
+    torch.testing.assert_close([torch.cat(parts) for parts in zip(*found[2], strict=True)], per_row)
 
 
 def test_the_gpu_benchmark_runs(card, device, monkeypatch, capsys):

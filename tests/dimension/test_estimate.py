@@ -32,6 +32,7 @@ def topics(result):
     return [note.split(":")[0] for note in result.notes]
 
 
+@pytest.mark.slow
 def test_the_benchmark_manifolds(estimate):
     errors, covered = {True: [], False: []}, []
     for name, manifold in datasets.BENCHMARKS.items():
@@ -44,6 +45,7 @@ def test_the_benchmark_manifolds(estimate):
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.slow
 def test_random_networks(estimate, noise):
     truths = np.array([2, 5, 12, 24, 40])
     found = [

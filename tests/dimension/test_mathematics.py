@@ -71,6 +71,7 @@ def test_gamma_interval(device):
 
 
 @pytest.mark.parametrize("d", [1, 3])
+@pytest.mark.slow
 def test_intervals_cover_on_a_torus(d, device):
     X = torch.tensor(np.random.default_rng(d).random((600, 150, d)), device=device)
     neighbors = torchid.knn(X, 16, period=1)

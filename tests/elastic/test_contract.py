@@ -66,6 +66,7 @@ def test_a_fit_repeats_exactly_and_touches_nothing(device, model):
 
 
 @each_model
+@pytest.mark.slow
 def test_a_file_larger_than_the_budget_is_streamed(device, model, tmp_path):
     X = with_gaps(sheet(2000, 20), 0.05)
     np.save(tmp_path / "X.npy", X)

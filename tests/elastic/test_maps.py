@@ -107,6 +107,7 @@ def test_the_energy_never_rises(device, options, gaps):
     assert np.diff(path).max() < 1e-12 < path[0] - path[-1]
 
 
+@pytest.mark.slow
 def test_gradient_steps_reach_the_minimum_of_em(device):
     X = torch.tensor(sheet(3000, noise=0.1), device=device)
     em = ElasticMap((5, 3), stiffness=10, tol=1e-6).fit(X)

@@ -130,6 +130,7 @@ def test_move_leaves_the_posterior_unchanged(variant, move, device):
 @pytest.mark.parametrize(
     "variant", [name for name in VARIANTS if "sampled" in name or name in ("potts", "published")]
 )
+@pytest.mark.slow
 def test_chains_reach_the_posterior_from_one_labelling(variant, device):
     model, n_components = VARIANTS[variant]
     truth, zeta = enumerate_posterior(variant)
@@ -155,6 +156,7 @@ def test_sweep_without_its_acceptance_step_is_wrong(device, monkeypatch):
 
 
 @pytest.mark.parametrize("zeta", [0.6, 0.8, 0.95])
+@pytest.mark.slow
 def test_sampled_zeta_recovers_the_value_that_simulated_the_graph(zeta, device):
     rng = np.random.default_rng(0)
     labels = np.repeat([0, 1], [250, 450])

@@ -51,6 +51,7 @@ def test_one_seed_gives_one_result_from_any_kind_of_input(estimator, device):
 @short_runs
 @settings(max_examples=6)
 @given(st.integers(0, 99), st.sampled_from([1e-20, 1, 1e20]))
+@pytest.mark.slow
 def test_permuting_turning_and_rescaling_change_nothing(fitted, device, seed, scale):
     rng = np.random.default_rng(seed)
     order, turn = rng.permutation(len(X)), np.linalg.qr(rng.normal(size=(5, 5)))[0]
@@ -119,6 +120,7 @@ def test_dimension_by_class(fitted):
 
 @short_runs
 @pytest.mark.parametrize("estimator", [Hidalgo, BNPHidalgo])
+@pytest.mark.slow
 def test_warm_start_runs_on(estimator, device):
     model = quick(estimator, device, warm_start=True, thin=5).fit(X)
     first = model.draws_["dimensions"]
@@ -227,6 +229,7 @@ def fit_shard(rank, group):
     )
 
 
+@pytest.mark.slow
 def test_chains_spread_over_uneven_and_empty_shards(run_ranks, fitted):
     rows, predicted, fits = zip(*run_ranks(fit_shard, 3), strict=True)
     single = fitted, fitted, ParetoMixture(n_ratios=8, random_state=0).fit(X)

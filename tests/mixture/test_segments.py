@@ -35,6 +35,7 @@ def one_manifold(name, device):
 
 
 @pytest.mark.parametrize("name", ONE_MANIFOLD)
+@pytest.mark.slow
 def test_one_manifold_is_one_segment(name, device):
     model = Hidalgo(random_state=0).fit(one_manifold(name, device))
     assert model.n_components_ == 1
@@ -59,6 +60,7 @@ def test_dirichlet_process_cuts_one_manifold_and_joins_it_again(device):
         ([1500, 11_000], (1, 3), 2.0, 0.95),
     ],
 )
+@pytest.mark.slow
 def test_segments_are_found(sizes, dimensions, offset, share, device):
     X, truth = gaussian_mixture(sizes, dimensions, offset=offset, random_state=0, device=device)
     model = Hidalgo(random_state=0).fit(X)
@@ -88,6 +90,7 @@ def test_iris_groups_are_the_species(device):
 
 
 @pytest.mark.parametrize("n_points", [69, 600])
+@pytest.mark.slow
 def test_intervals_are_as_wide_as_the_estimates_vary(n_points, device):
     rng = np.random.default_rng(0)
     model = Hidalgo(1, prior="gamma", period=1, n_sweeps=400, burn_in=0, device=device, random_state=rng)

@@ -114,6 +114,7 @@ def test_wide_data_use_each_product_twice(backend, n, device):
 
 
 @pytest.mark.parametrize("backend", ["auto", "faiss"], indirect=True)
+@pytest.mark.slow
 def test_dense_surface_in_float32(backend, device):
     u, v = np.random.default_rng(0).uniform(0, 6, (2, 100_000))
     X = np.c_[u * np.cos(u), v, u * np.sin(u)].astype(np.float32)

@@ -73,6 +73,7 @@ DISTINCT = {
 
 @pytest.mark.parametrize("case", DISTINCT)
 @pytest.mark.parametrize("k", [2, 30])
+@pytest.mark.slow
 def test_real_neighbours_are_not_merged(case, k, device):
     assert neighborhood(DISTINCT[case], k, device=device).n_duplicates == 0
 

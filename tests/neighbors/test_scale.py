@@ -21,6 +21,7 @@ from torchid.neighbors.select import keep_nearest, smallest
 from torchid.neighbors.space import EUCLIDEAN
 
 
+@pytest.mark.slow
 def test_a_file_four_times_the_budget_streams(tmp_path, device):
     X = curved(2048, 4, 512)
     np.save(tmp_path / "points.npy", X)

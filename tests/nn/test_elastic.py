@@ -56,6 +56,7 @@ FORK = custom_lattice([[0, 0], [1, 0], [-1, 1], [-1, -1]], [[0, 1], [0, 2], [0, 
 
 @pytest.mark.parametrize("topology", ["rectangle", "torus", FORK])
 @pytest.mark.parametrize("method", ["transform", "project", "energy"])
+@pytest.mark.slow
 def test_gradcheck_in_points_and_nodes(topology, method, device):
     layer = ElasticLayer(4, (3, 3), topology=topology, border=1).to(device, torch.float64)
     Z = torch.tensor(saddle(12), device=device, requires_grad=True)
