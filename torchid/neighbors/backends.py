@@ -86,8 +86,8 @@ def _sparse_coding(points: Tensor, queries: Tensor, space: Space, large: bool) -
     """The coding of whole numbers that tie so often that a screen would be wasted on them."""
     if space.order == 1:
         return Coding.of(points, queries, space, _FEW_LEVELS)
-    # A GPU would stall on the test, which most data fail.
-    wide = points.is_cpu and large and points.shape[2] >= 128
+    # A GPU would stall on the test, which most data fail; and among very many points pruning may gain more.
+    wide = points.is_cpu and large and points.shape[1] <= 50_000 and points.shape[2] >= 128
     coding = Coding.of(points, queries, space, _FEW_LEVELS) if wide else None
     return coding if coding is not None and coding.largest <= _SPARSE_SQUARE else None
 
