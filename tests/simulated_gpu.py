@@ -123,11 +123,11 @@ class Draws(TorchFunctionMode):
 
 
 class Card(TorchDispatchMode):
-    """Runs the device's operations. ``launches`` and ``waits`` count kernels and waits for the device."""
+    """Runs the device's operations, and records them on ``tape`` while a graph is being captured."""
 
     def __init__(self):
         super().__init__()
-        self.launches, self.waits, self.tape = 0, 0, None
+        self.tape = None
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -148,16 +148,13 @@ class Card(TorchDispatchMode):
 
         name = operation.overloadpacket.__name__.removesuffix("_")
         stays = target.type == NAME if target else name != "copy" or isinstance(args[0], OnDevice)
-        if _waits(operation, name, args, kwargs, tensors) or not stays:
-            self.waits += 1
-            if self.tape is not None:
-                raise RuntimeError(f"{operation} waits for the device while a graph is being captured")
+        if (_waits(operation, name, args, kwargs, tensors) or not stays) and self.tape is not None:
+            raise RuntimeError(f"{operation} waits for the device while a graph is being captured")
         args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.host, (args, kwargs))
         if target and stays:
             kwargs["device"] = "cpu"
         launched = not (operation.is_view or torch.Tag.inplace_view in operation.tags or "empty" in name)
         result = _compute(operation, name, args, kwargs)
-        self.launches += launched
         if launched and self.tape is not None:
             self.tape.append((operation, name, *tree_map_only(torch.Tensor, _alias, (args, kwargs, result))))
 
@@ -232,7 +229,6 @@ def _replay(self):
         finally:
             CARD.tape = None
     else:
-        CARD.launches += 1
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
             for operation, name, args, kwargs, recorded in self._graph:
                 results = tree_leaves(_compute(operation, name, args, kwargs))
@@ -274,7 +270,7 @@ def simulating():
         patch.setattr(dist, "all_reduce", _as_nccl(dist.all_reduce))
         patch.setattr(dist, "all_gather", _as_nccl(dist.all_gather))
         patch.setattr(dist, "P2POp", lambda move, x, **peer: transfer(move, _communicated(x), **peer))
-        yield CARD
+        yield
 
 
 simulation = pytest.fixture(scope="session", autouse=True, name="simulation")(simulating.__wrapped__)

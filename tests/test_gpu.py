@@ -14,10 +14,9 @@ from torchid.replay import Replay
 
 
 @pytest.fixture
-def card(request, device):
+def card(device):
     if device.type != "simulated":
         pytest.skip("needs --device simulated")
-    return request.getfixturevalue("simulation")
 
 
 @pytest.mark.parametrize(

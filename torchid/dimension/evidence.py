@@ -82,7 +82,7 @@ def _cloud_features(profile: Profile) -> Features:
     local, whole = np.log(profile.participation[[patch, profile.whole]])
     shortfall, density = _shortfall(profile), profile.density[at] * ratio
     # Below 32 neighbours, chance dominates how the patches differ.
-    broad = min(max(patch, 4), profile.inner - 1, len(profile.ranks) - 1)
+    broad = min(max(patch, 4), profile.inner - 1)
     inside = np.log(profile.participation[profile.inner - 1] / ratio)
     features = {
         "one": 1,
