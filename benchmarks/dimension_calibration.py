@@ -12,10 +12,10 @@ import torch
 from benchmarks.dimension_families import hard_problem, island_problem, problem, skewed_problem, weight
 from benchmarks.dimension_model import Problems, fit
 from torchid import dimension
-from torchid.dimension.evidence import Evidence
+from torchid.dimension.auto.api import measure
+from torchid.dimension.auto.evidence import Evidence
 from torchid.dimension.intervals import gride_terms, pareto_misfit
 from torchid.dimension.ratios import ratio_statistic
-from torchid.dimension.recommended import measure
 
 N_PROBLEMS = {problem: 5300, hard_problem: 500, skewed_problem: 640, island_problem: 400}
 DIMENSIONS = (1, 2, 3, 5, 8)

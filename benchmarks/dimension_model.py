@@ -1,9 +1,9 @@
-"""The terms of `torchid.dimension.posterior`, and the fit of their coefficients."""
+"""The terms of `torchid.dimension.auto.posterior`, and the fit of their coefficients."""
 
 import numpy as np
 import torch
 
-from torchid.dimension.posterior import log_density
+from torchid.dimension.auto.posterior import log_density
 
 TERMS = {
     "bias": """one, sparseness, finer * sparseness, next, later, later * sparseness, spread * sparseness,

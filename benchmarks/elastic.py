@@ -82,11 +82,11 @@ def mapped_manifold(n_points, dtype):
 def em_steps(data):
     import torch
 
-    from torchid.elastic.cloud import Cloud
+    from torchid.elastic.data import ScaledData
     from torchid.elastic.fitting import Problem
 
     X, emap = data
-    cloud = Cloud(torch.from_numpy(X))
+    cloud = ScaledData(torch.from_numpy(X))
     fit = Problem(cloud, emap.lattice_.springs(1.0), 400).relax(
         cloud.encode(torch.tensor(emap.nodes_)), -1, ITERATIONS
     )

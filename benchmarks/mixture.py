@@ -15,12 +15,12 @@ def sweep_rate(X, n_components, n_chains=4, device=None, published=False, second
     """
     import torch
 
+    from torchid.cuda_graphs import CudaGraphStep
     from torchid.mixture import model as settings
     from torchid.mixture.data import read_data
-    from torchid.mixture.graph import colour_graph
+    from torchid.mixture.mcmc.graph import colour_graph
+    from torchid.mixture.mcmc.sweep import Chains
     from torchid.mixture.priors import DimensionPrior, Dirichlet
-    from torchid.mixture.sweep import Chains
-    from torchid.replay import Replay
     from torchid.sampling import make_generator
 
     q, zeta = (
@@ -36,7 +36,7 @@ def sweep_rate(X, n_components, n_chains=4, device=None, published=False, second
     graph = colour_graph(data.neighbors, generator)
     labels = torch.randint(n_components, (n_chains, n_points), generator=generator, device=device)
     chains = Chains(model, graph, data.statistics, labels, [n_components] * n_chains, generator)
-    sweep = Replay(chains.sweep, device, generator)
+    sweep = CudaGraphStep(chains.sweep, device, generator)
 
     def timed(n_sweeps):
         start = time.perf_counter()

@@ -17,8 +17,8 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchid.cuda_graphs import CudaGraphStep
 from torchid.distributed import gather_objects
-from torchid.replay import Replay
 
 NAME = "simulated"
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
@@ -218,7 +218,7 @@ def _compute(operation, name, args, kwargs):
 
 
 def _replay(self):
-    """`Replay.__call__`, with a list of operations for its graph. Recording it also runs it."""
+    """`CudaGraphStep.__call__`, with a list of operations for its graph. Recording it also runs it."""
     if self._device.type != NAME or self._plain_calls > 0:
         self._plain_calls -= 1
         self._step()
@@ -265,7 +265,7 @@ def simulating():
     one_thread, transfer = torch.autograd.set_multithreading_enabled(False), dist.P2POp
     with pytest.MonkeyPatch.context() as patch, one_thread, CARD, Draws():
         patch.setattr(torch, "Generator", Generators("Generator", (), {}))
-        patch.setattr(Replay, "__call__", _replay)
+        patch.setattr(CudaGraphStep, "__call__", _replay)
         patch.setattr("torchid.cli.arguments._device", str)
         patch.setattr(dist, "all_reduce", _as_nccl(dist.all_reduce))
         patch.setattr(dist, "all_gather", _as_nccl(dist.all_gather))

@@ -9,8 +9,7 @@ from sklearn.base import clone
 
 import torchid
 from tests.estimators import NAMES, data_for, outputs, small
-from torchid.dimension.patches import scatter_spectrum
-from torchid.replay import Replay
+from torchid.cuda_graphs import CudaGraphStep
 
 
 @pytest.fixture
@@ -49,12 +48,12 @@ def test_operands_that_cuda_refuses(card, device, mistake, message):
 )
 def test_a_captured_step_may_not_wait(card, device, step):
     with pytest.raises(RuntimeError, match="being captured"):
-        Replay(functools.partial(step, torch.ones(3, device=device)), device, plain_calls=0)()
+        CudaGraphStep(functools.partial(step, torch.ones(3, device=device)), device, plain_calls=0)()
 
 
 def test_a_replayed_step_keeps_the_python_values_that_it_was_captured_with(card, device):
     total, amounts = torch.zeros((), device=device), iter([1, 10, 100])
-    step = Replay(lambda: total.copy_(total + next(amounts)), device, plain_calls=1)
+    step = CudaGraphStep(lambda: total.copy_(total + next(amounts)), device, plain_calls=1)
     for _ in range(3):
         step()
     assert total == 21
@@ -96,7 +95,7 @@ def test_a_large_search_runs_where_torch_must_be_deterministic(device, request):
 
 def test_the_spectra_of_very_many_patches(device):
     rows = np.random.default_rng(0).normal(size=(2, 20_000, 5, 2))
-    found = scatter_spectrum(torch.tensor(rows, device=device))
+    found = eigenvalues(smaller_gram(torch.tensor(rows, device=device)))
     np.testing.assert_allclose(found.cpu(), np.linalg.svd(rows, compute_uv=False) ** 2, rtol=1e-9)
 
 

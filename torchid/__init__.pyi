@@ -1,15 +1,16 @@
-from torchid import (
+from . import (
     anndata as anndata,
     datasets as datasets,
     dimension as dimension,
     elastic as elastic,
+    io as io,
     metrics as metrics,
     mixture as mixture,
     neighbors as neighbors,
     nn as nn,
     plot as plot,
 )
-from torchid.dimension import (
+from .dimension import (
     BID as BID,
     ESS as ESS,
     MADA as MADA,
@@ -33,17 +34,17 @@ from torchid.dimension import (
     estimate as estimate,
     pointwise as pointwise,
 )
-from torchid.elastic.graphs import (
+from .elastic.graphs import (
     PrincipalCircle as PrincipalCircle,
     PrincipalCurve as PrincipalCurve,
     PrincipalGraph as PrincipalGraph,
     PrincipalTree as PrincipalTree,
 )
-from torchid.elastic.maps import ElasticMap as ElasticMap, PrincipalPoints as PrincipalPoints
-from torchid.memory import memory_budget as memory_budget
-from torchid.mixture import BNPHidalgo as BNPHidalgo, Hidalgo as Hidalgo, ParetoMixture as ParetoMixture
-from torchid.neighbors import Neighbors as Neighbors, knn as knn
-from torchid.nn import probe as probe
-from torchid.storage import load as load, save as save
+from .elastic.maps import ElasticMap as ElasticMap, PrincipalPoints as PrincipalPoints
+from .memory import memory_budget as memory_budget
+from .mixture import BNPHidalgo as BNPHidalgo, Hidalgo as Hidalgo, ParetoMixture as ParetoMixture
+from .neighbors import Neighbors as Neighbors, knn as knn
+from .nn import probe as probe
+from .storage import load as load, save as save
 
 __version__: str

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchid.inputs import Device, check_choice, check_count, check_number, resolve_device
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 from torchid.sampling import Seed, make_generator
 
 _HOST = torch.device("cpu")
@@ -25,7 +25,7 @@ class _Draws:
 
     def __init__(self, n_points: int, n_features: int, random_state: Seed) -> None:
         self.n = check_count(n_points, "n_points")
-        require(16 * self.n * check_count(n_features, "n_features"), "The data set", _HOST)
+        check_memory(16 * self.n * check_count(n_features, "n_features"), "The data set", _HOST)
         self.generator = make_generator(random_state, _HOST)
 
     def uniform(self, columns: int) -> Tensor:

@@ -25,7 +25,7 @@ def world_size(group: Group) -> int:
     return 1 if group is None else dist.get_world_size(group)
 
 
-def total(values: Tensor, group: Group) -> Tensor:
+def all_reduce_sum(values: Tensor, group: Group) -> Tensor:
     """The sum over ranks, the same on each."""
     if group is None:
         return values
@@ -61,7 +61,7 @@ def gather_rows(rows: Tensor, group: Group) -> Tensor:
 
 
 @contextmanager
-def together(group: Group) -> Iterator[None]:
+def raise_on_all_ranks(group: Group) -> Iterator[None]:
     """Raise on every rank if the block raises on one, so that none is left waiting.
 
     The block must not communicate.
@@ -76,7 +76,7 @@ def together(group: Group) -> Iterator[None]:
             raise ValueError(f"Rank {other} failed with {message}")
 
 
-def agree(settings: dict[str, Any], group: Group) -> None:
+def check_ranks_agree(settings: dict[str, Any], group: Group) -> None:
     """Raise on every rank unless all have the same settings, so that all go on, or fail, alike."""
     if group is None:
         return

@@ -11,8 +11,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, together
-from torchid.memory import chunks, require
+from torchid.distributed import Group, gather_objects, raise_on_all_ranks
+from torchid.memory import check_memory, chunks
 
 ArrayLike: TypeAlias = Any
 """A NumPy array, tensor, data frame, SciPy sparse matrix or nested list."""
@@ -56,7 +56,7 @@ def as_tensor(X: ArrayLike, name: str = "X") -> Tensor:
             raise ValueError(f"Complex data not supported: {name} must be real.")
         return X if X.layout == torch.strided else X.to_dense()
     if scipy.sparse.issparse(X):
-        require(math.prod(X.shape) * X.dtype.itemsize, f"A dense copy of the sparse {name}", _HOST)
+        check_memory(math.prod(X.shape) * X.dtype.itemsize, f"A dense copy of the sparse {name}", _HOST)
         X = X.toarray()
     elif hasattr(X, "select_dtypes"):
         X = _frame_values(X, name)
@@ -108,7 +108,7 @@ def check_points(
     The tensor keeps its dtype, device and autograd history, so a memory-mapped file stays on disk. With a
     process group ``X`` is this rank's shard, which may have no rows; bad input on one rank raises on all.
     """
-    with together(group):
+    with raise_on_all_ranks(group):
         points = as_tensor(X, name)
         if group is None or points.ndim != 2 or len(points):
             _validate(points, batched and group is None, allow_nan, name)

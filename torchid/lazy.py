@@ -1,23 +1,31 @@
 """Packages whose names load on first use, so that nobody waits for a library that the job doesn't need."""
 
-import ast
+import threading
+import traceback
 from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
+
+import lazy_loader
+
+# Threads that enter one library's circular imports by different doors deadlock, so first uses take turns.
+_FIRST_USE = threading.RLock()
 
 
 def exports(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """A package's ``__getattr__``, ``__dir__`` and ``__all__``, from the imports in its ``__init__.pyi``."""
-    stub = ast.parse(Path(file).with_suffix(".pyi").read_text("utf-8"))
-    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
-    homes = {alias.name: str(node.module) for node in imports for alias in node.names}
+    load, listing, names = lazy_loader.attach_stub(package, file)
 
-    def load(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if homes[name] == package:
-            return import_module(f"{package}.{name}")
-        return getattr(import_module(homes[name]), name)
+    def load_in_turn(name: str) -> Any:
+        with nullcontext() if _inside_own_import() else _FIRST_USE:
+            return load(name)
 
-    return load, lambda: sorted(homes), sorted(name for name, home in homes.items() if home != package)
+    return load_in_turn, listing, names
+
+
+def _inside_own_import() -> bool:
+    """Whether this thread is importing one of our modules, for which the lock's holder may be waiting."""
+    return any(
+        frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__", "").startswith("torchid.")
+        for frame, _ in traceback.walk_stack(None)
+    )

@@ -76,7 +76,7 @@ def chunks(n_rows: int, row_bytes: int, device: torch.device, least: int = 1) ->
     return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 
 
-def require(n_bytes: int, what: str, device: torch.device) -> None:
+def check_memory(n_bytes: int, what: str, device: torch.device) -> None:
     """Refuse, before allocating it, a result that the device cannot hold."""
     available = capacity(device)
     if n_bytes > available:

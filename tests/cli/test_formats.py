@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 import torch
 
-from torchid.cli.reading import ReadOptions, read
+from torchid.io import ReadOptions, read
 
 X = np.random.default_rng(0).normal(size=(24, 4)).astype(np.float32)
 LABELS = np.arange(24) % 3

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from torchid.cli.reading import ReadOptions, read
+from torchid.io import ReadOptions, read
 
 FEATURES = ["length", "width", "mass"]
 VALUES = (np.random.default_rng(0).normal(size=(30, 3)) * [1, 10, 300]).round(4)
@@ -262,8 +262,8 @@ CELLS = st.sampled_from(
 )
 def test_any_cells_give_a_consistent_table_or_an_error_of_ours(rows, sep, transpose, label):
     # Below `read`, whose last resort would hide a crash.
-    from torchid.cli.reading.columns import from_frame
-    from torchid.cli.reading.delimited import read_delimited
+    from torchid.io.columns import from_frame
+    from torchid.io.delimited import read_delimited
 
     text = io.StringIO("".join(sep.join(row) + "\n" for row in rows))
     try:

@@ -14,9 +14,9 @@ import torchid
 from benchmarks import dimension_accuracy as accuracy
 from torchid import datasets
 from torchid.dimension import ESTIMATE_K
-from torchid.dimension.flat import gaussian_ratio
-from torchid.dimension.reading import Reading
-from torchid.dimension.recommended import measure
+from torchid.dimension.auto.api import measure
+from torchid.dimension.auto.diagnosis import Diagnosis
+from torchid.dimension.auto.flat import gaussian_ratio
 
 G = np.random.default_rng(0).normal(size=(1000, 5))
 W = (G @ np.linalg.qr(np.random.default_rng(1).normal(size=(256, 5)))[0].T).astype(np.float32)
@@ -173,7 +173,7 @@ def test_extreme_features_leave_the_answer_in_its_bracket():
     profile = measure(datasets.random_manifold(600, 30, 300, curvature=2, random_state=0), 0)[2]
     uneven = dataclasses.replace(profile, density=profile.density + 10, mixing=profile.mixing + 10)
     ratio = profile.ratios[1]
-    assert 0.5 * ratio < Reading.of(uneven, 0.025, 300).dimension < 3 * ratio
+    assert 0.5 * ratio < Diagnosis.of(uneven, 0.025, 300).dimension < 3 * ratio
 
 
 def test_bits(estimate):

@@ -12,7 +12,8 @@ from scipy.spatial.distance import cdist
 
 import torchid
 from torchid import dimension
-from torchid.dimension import binary, danco, graphs, intervals, lattice, ratios
+from torchid.dimension import intervals, ratios
+from torchid.dimension.estimators import binary, danco, graphs, lattice
 
 
 def poisson_distances(shape, d, device):

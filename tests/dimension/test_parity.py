@@ -10,9 +10,9 @@ import torch
 
 from tests.dimension.record_dadapy import inputs
 from torchid import datasets, dimension as ours
-from torchid.dimension.danco import concentration
+from torchid.dimension.estimators.danco import concentration
 from torchid.dimension.patches import Patches
-from torchid.neighbors import neighborhood
+from torchid.neighbors import find_neighborhood
 
 DADAPY = json.loads(Path(__file__).with_name("dadapy.json").read_text())
 # The peers' own code warns.
@@ -125,8 +125,8 @@ def test_danco_statistics(peer, X, device):
     theirs = peer.DANCo()
     theirs._k = 10
     expected = theirs._dancoDimEstNoCalibration(X, 12)
-    hood = neighborhood(X, 11, device=device)
-    found = concentration(hood.distances, Patches.of(hood))
+    neighborhood = find_neighborhood(X, 11, device=device)
+    found = concentration(neighborhood.distances, Patches.of(neighborhood))
     # The peer's mean angle jumps by pi where it passes a right angle, so that one is not compared.
     np.testing.assert_allclose(found[::2].cpu(), [expected["dhat"], expected["mu_tau"]], rtol=1 / len(X))
 

@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 
 from tests.elastic.truth import energy, host, sheet, with_gaps
 from torchid.elastic.assignment import widen
-from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.data import Rows, ScaledData
 from torchid.elastic.energy import elastic_energy, make_springs, primitive_stars
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
@@ -110,7 +110,7 @@ def test_the_differentiable_projection_equals_the_fast_one(device):
 @pytest.mark.parametrize("n_features", [6, 450])
 def test_principal_axes(device, n_features):
     X = sheet(500, n_features)
-    cloud = Cloud(torch.tensor(X, device=device))
+    cloud = ScaledData(torch.tensor(X, device=device))
     axes, spreads = principal_axes(cloud, 3)
     _, values, directions = np.linalg.svd(X - X.mean(0), full_matrices=False)
     np.testing.assert_allclose(host(spreads) * cloud.scale, values[:3] / math.sqrt(500), rtol=1e-6)
@@ -118,7 +118,7 @@ def test_principal_axes(device, n_features):
 
 
 def test_a_summary_keeps_the_moments_and_bounds_the_energy(device):
-    cloud = Cloud(torch.tensor(sheet(3000), device=device))
+    cloud = ScaledData(torch.tensor(sheet(3000), device=device))
     cells = summarize(cloud, principal_axes(cloud, 3)[0], 300)
     assert cells.n_rows == 300
     torch.testing.assert_close(cells.weights[:, 0] @ cells.rows, cloud.rows.mean(0))
@@ -128,7 +128,7 @@ def test_a_summary_keeps_the_moments_and_bounds_the_energy(device):
 
 
 def test_a_rare_remote_group_gets_cells_of_its_own(device):
-    cloud = Cloud(torch.tensor(np.r_[sheet(20_000), sheet(3, seed=1) / 100 + 20], device=device))
+    cloud = ScaledData(torch.tensor(np.r_[sheet(20_000), sheet(3, seed=1) / 100 + 20], device=device))
     cells = summarize(cloud, principal_axes(cloud, 3)[0], 100)
     remote = cloud.decode(cells.rows[:, :4])[:, 3] > 19
     assert float(cells.weights[remote].sum()) == pytest.approx(3 / 20_003)

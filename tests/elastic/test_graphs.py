@@ -10,7 +10,7 @@ from tests.elastic.truth import degrees, energy, host, star_data, with_gaps
 from torchid import PrincipalCircle, PrincipalCurve, PrincipalGraph, PrincipalTree
 from torchid.datasets import branching_tree
 from torchid.elastic.assignment import widen
-from torchid.elastic.cloud import Rows
+from torchid.elastic.data import Rows
 from torchid.elastic.energy import make_springs, primitive_stars
 from torchid.elastic.graphs import NEW, BisectEdge, Rewrites, tree_grammar
 from torchid.elastic.graphs.search import Search

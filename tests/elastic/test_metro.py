@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist, pdist
 
-from torchid.elastic.metro import metro_layout
+from torchid.elastic.graphs.metro import metro_layout
 
 
 def random_tree(n_nodes, chain, spread, seed):

@@ -10,18 +10,18 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components as scipy_components
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchid.cuda_graphs import CudaGraphStep
 from torchid.datasets import gaussian_mixture
-from torchid.mixture.diagnostics import effective_size, rhat, settled
-from torchid.mixture.graph import Colour, Graph, colour_graph, connected_components
+from torchid.mixture.mcmc.diagnostics import effective_size, rhat, settled
+from torchid.mixture.mcmc.graph import Colour, ColouredGraph, colour_graph, connected_components
+from torchid.mixture.mcmc.run import Run
+from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
 from torchid.mixture.pareto import EM
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
-from torchid.mixture.run import Run
 from torchid.mixture.summaries import Binder, coclustering, point_quantiles
-from torchid.mixture.sweep import Chains
 from torchid.neighbors import search
 from torchid.progress import progress_bar
-from torchid.replay import Replay
 from torchid.sampling import make_generator
 
 PRIOR = DimensionPrior(1.0, 0.05, 9.0)
@@ -88,7 +88,9 @@ def test_sweep_never_reads_from_or_leaves_the_device(model, monkeypatch):
     colours = [
         Colour(c.rows, [[part.to("meta") for part in parts] for parts in c.sums]) for c in graph.colours
     ]
-    graph = Graph(graph.order.to("meta"), graph.position.to("meta"), graph.neighbors.to("meta"), colours)
+    graph = ColouredGraph(
+        graph.order.to("meta"), graph.position.to("meta"), graph.neighbors.to("meta"), colours
+    )
     chains = Chains(model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None)
     with Calls() as calls:
         chains.sweep()
@@ -127,7 +129,7 @@ def test_default_sweep_takes_under_a_hundred_operations(device):
 @pytest.mark.parametrize("model", MODELS)
 def test_replayed_sweeps_keep_their_totals_and_keep_moving(model, device):
     chains = make_chains(model, device, n_points=60)
-    sweep, seen = Replay(chains.sweep, device, chains.generator), set()
+    sweep, seen = CudaGraphStep(chains.sweep, device, chains.generator), set()
     for _ in range(8):
         sweep()
         seen.add(float(chains.dimensions.sum()))

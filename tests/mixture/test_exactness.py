@@ -9,11 +9,11 @@ import pytest
 import torch
 from scipy import integrate, special, stats
 
-from torchid.mixture.graph import colour_graph
+from torchid.mixture.mcmc.graph import colour_graph
+from torchid.mixture.mcmc.moves import flip_clusters
+from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
-from torchid.mixture.moves import flip_clusters
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
-from torchid.mixture.sweep import Chains
 from torchid.sampling import make_generator
 
 STATISTICS = np.array([0.3, 2.1, 1.4, 0.5, 0.9, 3.0])

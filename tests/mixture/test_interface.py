@@ -11,7 +11,8 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from torchid import BNPHidalgo, Hidalgo, ParetoMixture, knn
 from torchid.datasets import gaussian_mixture
 from torchid.dimension import TiesError
-from torchid.mixture import MIXTURE_K, segments
+from torchid.mixture import MIXTURE_K
+from torchid.mixture.selection import segments
 
 X, TRUTH = (
     part.numpy() for part in gaussian_mixture(150, (1, 5), offset=3.0, random_state=0, dtype=torch.float64)

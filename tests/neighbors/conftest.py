@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchid.neighbors import backends, scanning, tiles
+from torchid.neighbors.backends import chain as backends, scanning, tiles
 
 
 @pytest.fixture(params=["auto", "faiss", "kdtree", "torch", "low precision"])

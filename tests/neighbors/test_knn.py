@@ -6,7 +6,8 @@ from hypothesis import given, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import backends, cells, differences, pruning, scanning, tiles
+from torchid.neighbors import differences
+from torchid.neighbors.backends import cells, chain as backends, pruning, scanning, tiles
 
 G, W = gaussian(), rotated()
 RNG = np.random.default_rng(1)

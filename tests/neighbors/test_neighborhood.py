@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits, load_iris
 
 import torchid
 from tests.neighbors.truth import all_distances, array, curved, gaussian, rotated
-from torchid.neighbors import neighborhood
+from torchid.neighbors import find_neighborhood
 
 G, W = gaussian(), rotated()
 
@@ -48,7 +48,7 @@ COPIED = {
 @pytest.mark.parametrize("k", [2, 20, 128])
 def test_copies_are_merged(case, k, device):
     X = COPIED[case]
-    found = neighborhood(X, k, device=device)
+    found = find_neighborhood(X, k, device=device)
     assert (found.n_points, found.n_duplicates) == (1000, len(X) - 1000)
     np.testing.assert_array_equal(array(found.kept), np.arange(1000))
     table = all_distances(X[:100], X[:1000])
@@ -75,16 +75,16 @@ DISTINCT = {
 @pytest.mark.parametrize("k", [2, 30])
 @pytest.mark.slow
 def test_real_neighbours_are_not_merged(case, k, device):
-    assert neighborhood(DISTINCT[case], k, device=device).n_duplicates == 0
+    assert find_neighborhood(DISTINCT[case], k, device=device).n_duplicates == 0
 
 
 def test_a_sample_judges_groups_against_all_the_distinct_rows(device):
     X = jitter(np.repeat(G[:100], 40, 0), 1e-7)
-    assert neighborhood(X, 2, max_queries=500, device=device).n_points == 100
+    assert find_neighborhood(X, 2, max_queries=500, device=device).n_points == 100
 
 
 def test_iris_has_one_copy(device):
-    found = neighborhood(load_iris().data, 2, device=device)
+    found = find_neighborhood(load_iris().data, 2, device=device)
     assert found.n_duplicates == 1
     nearest = found.per_input(found.distances[:, 0])
     assert len(nearest) == 150
@@ -93,11 +93,11 @@ def test_iris_has_one_copy(device):
 
 def test_other_spaces_have_their_own_copies(device):
     X = np.r_[G, 7 * G[:40]]
-    assert neighborhood(X, 2, metric="cosine", device=device).n_duplicates == 40
-    assert neighborhood(np.r_[G, G[:40] + 3], 2, period=3.0, device=device).n_duplicates == 40
+    assert find_neighborhood(X, 2, metric="cosine", device=device).n_duplicates == 40
+    assert find_neighborhood(np.r_[G, G[:40] + 3], 2, period=3.0, device=device).n_duplicates == 40
     X = COPIED["near and exact"]
-    found = neighborhood(all_distances(X, X), 2, metric="precomputed", device=device)
-    torch.testing.assert_close(found.distances, neighborhood(G, 2, device=device).distances)
+    found = find_neighborhood(all_distances(X, X), 2, metric="precomputed", device=device)
+    torch.testing.assert_close(found.distances, find_neighborhood(G, 2, device=device).distances)
     np.testing.assert_array_equal(array(found.kept), np.arange(1000))
 
 
@@ -106,12 +106,12 @@ def test_a_batch_masks_what_one_cloud_removes(device):
         [G[:300], np.r_[G[:250], G[:50]], np.r_[G[:100], jitter(np.tile(G[:100], (2, 1)), 1e-7)]]
     )
     mask = np.arange(300) < np.array([[200], [300], [300]])
-    found = neighborhood(clouds, 3, mask=mask, device=device)
+    found = find_neighborhood(clouds, 3, mask=mask, device=device)
     assert found.n_points.tolist() == [200, 250, 100]
     assert found.n_duplicates.tolist() == [0, 50, 200]
     assert found.distances.isfinite().all()
     for i, cloud in enumerate(clouds):
-        alone = neighborhood(cloud[mask[i]], 3, device=device)
+        alone = find_neighborhood(cloud[mask[i]], 3, device=device)
         torch.testing.assert_close(found.distances[i][found.valid[i]], alone.distances)
         torch.testing.assert_close(found.inverse[i][mask[i]], alone.inverse)
 
@@ -122,8 +122,10 @@ def test_neighbors_stand_in_for_the_data(known_k, metric, device):
     X = COPIED["near and exact"]
     known = torchid.knn(X, known_k, metric, device=device)
     before = known.distances.copy()
-    found = neighborhood(known, 4, device=device)
-    torch.testing.assert_close(found.distances, neighborhood(G, 4, metric=metric, device=device).distances)
+    found = find_neighborhood(known, 4, device=device)
+    torch.testing.assert_close(
+        found.distances, find_neighborhood(G, 4, metric=metric, device=device).distances
+    )
     np.testing.assert_array_equal(known.distances, before)
 
 
@@ -131,31 +133,33 @@ def test_neighbors_stand_in_for_the_data(known_k, metric, device):
     "case", ["a hundred", "one a thousand times", "all rows twice", "near-copies twelve times"]
 )
 def test_a_sample_of_queries_sees_no_copies(case, device):
-    found = neighborhood(COPIED[case], 3, max_queries=200, device=device)
+    found = find_neighborhood(COPIED[case], 3, max_queries=200, device=device)
     rows = slice(None) if found.rows is None else found.rows
-    torch.testing.assert_close(found.distances, neighborhood(G, 3, device=device).distances[rows])
+    torch.testing.assert_close(found.distances, find_neighborhood(G, 3, device=device).distances[rows])
     assert len(found.distances) == (200 if case in ("a hundred", "one a thousand times") else 1000)
 
 
 def test_a_sampled_row_whose_copy_was_not_sampled_is_left_out(device):
-    plain = neighborhood(np.r_[G, G[:1] + 9], 2, max_queries=300, device=device).rows.tolist()
+    plain = find_neighborhood(np.r_[G, G[:1] + 9], 2, max_queries=300, device=device).rows.tolist()
     X = np.r_[G, jitter(G[plain[:1]], 1e-7)]
-    found = neighborhood(X, 2, max_queries=300, device=device)
+    found = find_neighborhood(X, 2, max_queries=300, device=device)
     assert found.rows.tolist() == [row for row in plain[1:] if row < 1000]
     assert found.distances.min() > 1e-3
 
 
 def test_hashing_finds_the_copies_of_large_data(device):
     X = curved(300, 3, 6)
-    found = neighborhood(X[np.r_[:300, np.random.default_rng(0).integers(0, 300, 40_000)]], 2, device=device)
+    found = find_neighborhood(
+        X[np.r_[:300, np.random.default_rng(0).integers(0, 300, 40_000)]], 2, device=device
+    )
     assert found.n_duplicates == 40_000
-    torch.testing.assert_close(found.distances, neighborhood(X, 2, device=device).distances)
+    torch.testing.assert_close(found.distances, find_neighborhood(X, 2, device=device).distances)
 
 
 def test_k_is_capped_only_when_asked(device):
     X = np.r_[G[:64], G[:5]]
-    assert neighborhood(X, 100, min_k=2, device=device).distances.shape == (64, 63)
+    assert find_neighborhood(X, 100, min_k=2, device=device).distances.shape == (64, 63)
     with pytest.raises(ValueError, match="n_samples=69, of which 64 distinct"):
-        neighborhood(X, 64, device=device)
+        find_neighborhood(X, 64, device=device)
     with pytest.raises(ValueError, match="n_samples=50, of which 1 distinct"):
-        neighborhood(np.ones((50, 3)), 2, device=device)
+        find_neighborhood(np.ones((50, 3)), 2, device=device)

@@ -13,10 +13,10 @@ from sklearn.base import clone
 
 import torchid
 from tests.neighbors.truth import assert_exact, curved, gaussian
-from torchid.neighbors import neighborhood
+from torchid.neighbors import find_neighborhood
+from torchid.neighbors.backends.gram import Gram
+from torchid.neighbors.backends.screen import Frame, Products, Rounded
 from torchid.neighbors.certify import Candidates, settle
-from torchid.neighbors.gram import Gram
-from torchid.neighbors.screen import Frame, Products, Rounded
 from torchid.neighbors.select import keep_nearest, smallest
 from torchid.neighbors.space import EUCLIDEAN
 
@@ -60,7 +60,7 @@ def on_shards(rank, group, X, bounds):
     shard = X[bounds[rank] : bounds[rank + 1]]
     found = torchid.knn(shard, 3, process_group=group)
     asked = torchid.knn(shard, 3, "cosine", queries=X[: 10 * rank] + 1, process_group=group)
-    distinct = neighborhood(shard, 3, process_group=group)
+    distinct = find_neighborhood(shard, 3, process_group=group)
     results = {
         "distances": found.distances,
         "indices": found.indices,
@@ -69,7 +69,7 @@ def on_shards(rank, group, X, bounds):
         "distinct indices": distinct.indices,
         "per input": distinct.per_input(distinct.distances[:, 0]),
         "copies": distinct.n_duplicates,
-        "sampled": len(neighborhood(shard[:200], 3, max_queries=50, process_group=group).distances),
+        "sampled": len(find_neighborhood(shard[:200], 3, max_queries=50, process_group=group).distances),
     }
     for name, bad in ("NaN", shard * np.nan), ("features", shard[:, :2]):
         with pytest.raises(ValueError, match=name):
@@ -81,7 +81,7 @@ def test_uneven_and_empty_shards_equal_one_process(run_ranks):
     G = gaussian(600)
     X = np.r_[G, G[:40], G[[50] * 20 + [60] * 3] + 1e-8 * gaussian(23, seed=1)]
     results = run_ranks(on_shards, 3, X, [0, 250, 250, len(X)])
-    whole, distinct = torchid.knn(X, 3), neighborhood(X, 3)
+    whole, distinct = torchid.knn(X, 3), find_neighborhood(X, 3)
     expected = {
         "distances": whole.distances,
         "indices": whole.indices,

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, strategies as st
 
 from tests.neighbors.truth import all_distances, array, curved
-from torchid.neighbors.cells import Cells
-from torchid.neighbors.screen import Frame, Products, Rounded
+from torchid.neighbors.backends.cells import Cells
+from torchid.neighbors.backends.screen import Frame, Products, Rounded
 from torchid.neighbors.select import smallest
 
 

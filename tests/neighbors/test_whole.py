@@ -7,7 +7,8 @@ from hypothesis import given, settings, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array
-from torchid.neighbors import Space, backends, index
+from torchid.neighbors import Space, index
+from torchid.neighbors.backends import chain as backends
 from torchid.neighbors.select import earliest
 
 METRICS = ["euclidean", "cosine", "manhattan", "hamming"]

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchid
-from torchid.nn import probing
-from torchid.nn.blocks import choose_layers
+from torchid.nn.probing import api as probing
+from torchid.nn.probing.blocks import choose_layers
 
 
 @pytest.fixture(autouse=True)

@@ -16,9 +16,8 @@ import torchid
 from torchid.cli.arguments import COMMANDS
 from torchid.cli.findings import explain, findings
 from torchid.cli.preparation import complete, prepare
-from torchid.cli.reading import Table
-from torchid.cli.reading.table import MAX_CLASSES, listing
 from torchid.inputs import as_tensor, resolve_device
+from torchid.io import MAX_CLASSES, Table, listing
 from torchid.progress import progress_bar
 
 _NEIGHBORS = 5

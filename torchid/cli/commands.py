@@ -8,7 +8,7 @@ from typing import Any
 
 from torchid.cli import output, terminal
 from torchid.cli.findings import explain
-from torchid.cli.reading import ReadOptions, read
+from torchid.io import ReadOptions, read
 from torchid.progress import progress_bar
 
 

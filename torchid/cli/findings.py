@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchid.cli.reading.table import count, listing
+from torchid.io import count, listing
 
 _UNCERTAIN = 2
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchid.cli.reading.table import Table, count, listing
 from torchid.inputs import check_points
+from torchid.io import Table, count, listing
 from torchid.memory import chunks
 
 _SAMPLE_ROWS = 10_000

@@ -8,11 +8,12 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.dimension.ratios import masked_mean, usual
+from torchid.dimension.ratios import masked_mean
 from torchid.dimension.ties import TIE, which_cloud
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, check_count
-from torchid.neighbors import Neighborhood, neighborhood
+from torchid.neighbors import Neighborhood, find_neighborhood
+from torchid.numerics import inlier_mask
 from torchid.sampling import Seed, make_generator
 
 
@@ -20,6 +21,8 @@ class DimensionEstimator(Estimator):
     """An estimator whose ``fit`` sets ``dimension_``: a number, or one for each cloud of a batch."""
 
     dimension_: Any
+
+    _saved = "dimension_"
 
     def _publish(self, X: ArrayLike, points: Tensor, results: dict[str, Any]) -> Self:
         """Set ``results`` as fitted attributes in the kind of ``X``, unless the dimension is no number."""
@@ -63,11 +66,13 @@ class NeighborEstimator(DimensionEstimator):
 
     _sums_over_ranks: ClassVar[bool] = True
 
+    _saved = "n_points_ n_duplicates_"
+
     def _ranks(self) -> tuple[int, int]:
         """The number of neighbours wanted, and the fewest that will do."""
         raise NotImplementedError
 
-    def _estimate(self, hood: Neighborhood, group: Group) -> dict[str, Any]:
+    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         """The fitted attributes, without their trailing underscores."""
         raise NotImplementedError
 
@@ -86,7 +91,7 @@ class NeighborEstimator(DimensionEstimator):
                 "estimator on distance ratios, such as TwoNN, MLE or Gride."
             )
         k, min_k = self._ranks()
-        hood = neighborhood(
+        neighborhood = find_neighborhood(
             X,
             k,
             min_k=min_k,
@@ -98,8 +103,8 @@ class NeighborEstimator(DimensionEstimator):
             generator=None if self.max_queries is None else self._generator(),
             process_group=process_group,
         )
-        counts = {"n_points": hood.n_points, "n_duplicates": hood.n_duplicates}
-        return self._publish(X, hood.source, self._estimate(hood, process_group) | counts)
+        counts = {"n_points": neighborhood.n_points, "n_duplicates": neighborhood.n_duplicates}
+        return self._publish(X, neighborhood.source, self._estimate(neighborhood, process_group) | counts)
 
     def _generator(self) -> torch.Generator:
         return make_generator(self.random_state, torch.device("cpu"))
@@ -116,14 +121,18 @@ def ranks(k: int | None, minimum: int = 2, name: str = "k") -> tuple[int, int]:
 
 
 def per_point(
-    hood: Neighborhood, values: Tensor, group: Group, pooled: Tensor | None = None
+    neighborhood: Neighborhood, values: Tensor, group: Group, pooled: Tensor | None = None
 ) -> dict[str, Any]:
     """``dimension`` and ``dimension_pw`` from ``(..., queries)`` estimates, by default through their mean.
 
     A point whose distances are all tied has no finite estimate of its own, and takes the cloud's. If only a
     sample of the points was queried, ``dimension_pw`` is None.
     """
-    usable = hood.valid & (values > 0) & (values < 1 / TIE)
-    dimension = masked_mean(values, usual(values, usable, group), group) if pooled is None else pooled
+    usable = neighborhood.valid & (values > 0) & (values < 1 / TIE)
+    # Seen from an outlier all its neighbours are equally far, so its own estimate has no bound.
+    dimension = masked_mean(values, inlier_mask(values, usable, group), group) if pooled is None else pooled
     values = values.where(usable, dimension[..., None])
-    return {"dimension": dimension, "dimension_pw": hood.per_input(values) if hood.rows is None else None}
+    return {
+        "dimension": dimension,
+        "dimension_pw": neighborhood.per_input(values) if neighborhood.rows is None else None,
+    }

@@ -7,7 +7,7 @@ from sklearn.base import clone
 from torchid.dimension.base import DimensionEstimator
 from torchid.dimension.patches import map_patches
 from torchid.inputs import ArrayLike, Output
-from torchid.neighbors import neighborhood
+from torchid.neighbors import find_neighborhood
 
 
 def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
@@ -16,10 +16,12 @@ def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
     ``(..., points, features) -> (..., points)``. The neighbours are found with the estimator's metric.
     """
     local, settings = clone(estimator), estimator.get_params()
-    hood = neighborhood(
+    neighborhood = find_neighborhood(
         X, k, **{name: settings[name] for name in ("metric", "period", "device") if name in settings}
     )
     # A fit works in chunks of its own, so many patches at once only spread its fixed cost.
-    size = k * (64 + (k if hood.space.metric == "precomputed" else hood.source.shape[-1]))
-    values = map_patches(hood, lambda patches: local.fit(patches.data(patches.members)).dimension_, size)
-    return Output.like(X)(hood.per_input(values))
+    size = k * (64 + (k if neighborhood.space.metric == "precomputed" else neighborhood.source.shape[-1]))
+    values = map_patches(
+        neighborhood, lambda patches: local.fit(patches.data(patches.members)).dimension_, size
+    )
+    return Output.like(X)(neighborhood.per_input(values))

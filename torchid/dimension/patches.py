@@ -11,30 +11,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 from torchid.neighbors import Neighborhood, Space
-
-# cuSOLVER takes a workspace for each matrix of a batch, and refuses about 32,000 of them.
-_MOST_MATRICES = 2048
-
-
-def eigenvalues(matrices: Tensor) -> Tensor:
-    """``(..., n)`` eigenvalues of symmetric ``(..., n, n)`` matrices, largest first."""
-    parts = matrices.reshape(-1, *matrices.shape[-2:]).split(_MOST_MATRICES)
-    return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(matrices.shape[:-1]).flip(-1)
+from torchid.numerics import eigenvalues, smaller_gram
 
 
 def centred(gram: Tensor) -> Tensor:
     """The ``(..., k, k)`` inner products of the same vectors less their mean."""
     means = gram.mean(-1, keepdim=True)
     return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
-
-
-def scatter_spectrum(vectors: Tensor) -> Tensor:
-    """The squared singular values of ``(..., n, features)`` vectors, through the smaller Gram matrix."""
-    return eigenvalues(
-        vectors.mT @ vectors if vectors.shape[-1] < vectors.shape[-2] else vectors @ vectors.mT
-    )
 
 
 @dataclass(frozen=True)
@@ -51,19 +36,27 @@ class Patches:
     unit: float = 1.0
 
     @classmethod
-    def of(cls, hood: Neighborhood) -> "Patches":
+    def of(cls, neighborhood: Neighborhood) -> "Patches":
         """The neighbourhood of every query, cloud after cloud."""
-        members, n_rows = hood.indices, hood.source.shape[-2]
-        centres = torch.arange(members.shape[-2], device=members.device) if hood.rows is None else hood.rows
-        if hood.kept is not None:
-            centres, members = hood.kept[centres], hood.kept[members]
-        starts = n_rows * torch.arange(hood.n_points.numel(), device=members.device)[:, None]
+        members, n_rows = neighborhood.indices, neighborhood.source.shape[-2]
+        centres = (
+            torch.arange(members.shape[-2], device=members.device)
+            if neighborhood.rows is None
+            else neighborhood.rows
+        )
+        if neighborhood.kept is not None:
+            centres, members = neighborhood.kept[centres], neighborhood.kept[members]
+        starts = n_rows * torch.arange(neighborhood.n_points.numel(), device=members.device)[:, None]
         members = members.reshape(len(starts), -1) + starts
-        source = hood.source.detach().flatten(0, -2)
-        radius = float(hood.distances[..., -1][hood.valid][0])
+        source = neighborhood.source.detach().flatten(0, -2)
+        radius = float(neighborhood.distances[..., -1][neighborhood.valid][0])
         unit = radius if abs(math.log10(radius)) > 30 else 1.0
         return cls(
-            source, hood.space, (centres + starts).flatten(), members.view(-1, hood.indices.shape[-1]), unit
+            source,
+            neighborhood.space,
+            (centres + starts).flatten(),
+            members.view(-1, neighborhood.indices.shape[-1]),
+            unit,
         )
 
     def some(self, rows: Tensor | slice, k: int | None = None) -> "Patches":
@@ -76,7 +69,7 @@ class Patches:
         size = size or 8 * k * (
             3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1])
         )
-        require(2 * size, f"The geometry of {k:,} neighbours", device)
+        check_memory(2 * size, f"The geometry of {k:,} neighbours", device)
         # Small results kept between the large temporaries would stop the allocator from reusing their memory.
         joined = torch.empty(0, device=device)
         for part in chunks(len(self.centres), size, device):
@@ -124,10 +117,12 @@ class Patches:
         if not self._has_coordinates():
             return eigenvalues(centred(self.gram()))
         offsets = self._offsets()
-        return scatter_spectrum(offsets.sub_(offsets.mean(1, keepdim=True)))
+        return eigenvalues(smaller_gram(offsets.sub_(offsets.mean(1, keepdim=True))))
 
 
-def map_patches(hood: Neighborhood, function: Callable[[Patches], Tensor], size: int | None = None) -> Tensor:
+def map_patches(
+    neighborhood: Neighborhood, function: Callable[[Patches], Tensor], size: int | None = None
+) -> Tensor:
     """``function`` of every query's patch: ``(..., queries, *its shape)``."""
-    values = Patches.of(hood).map(function, size)
-    return values.view(hood.valid.shape + values.shape[1:])
+    values = Patches.of(neighborhood).map(function, size)
+    return values.view(neighborhood.valid.shape + values.shape[1:])

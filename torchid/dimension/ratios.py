@@ -10,7 +10,7 @@ With a process ``group`` each rank passes its own points and gets the estimate f
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_rows, total
+from torchid.distributed import Group, all_reduce_sum, gather_rows
 
 _NEWTON_STEPS = 4
 
@@ -31,7 +31,7 @@ def ratio_statistic(distances: Tensor) -> Tensor:
 
 def masked_sum(values: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
     """The sum over the points that count: ``(..., points) -> (...)``."""
-    return total((values if mask is None else values.where(mask, 0)).sum(-1), group)
+    return all_reduce_sum((values if mask is None else values.where(mask, 0)).sum(-1), group)
 
 
 def masked_count(values: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
@@ -50,18 +50,6 @@ def masked_quantile(values: Tensor, q: float, mask: Tensor | None = None) -> Ten
     ordered = (values if mask is None else values.where(mask, torch.inf)).sort(-1).values
     below, above = ordered.gather(-1, position.long()), ordered.gather(-1, position.ceil().long())
     return below.lerp(above, position.frac()).squeeze(-1)
-
-
-def usual(values: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
-    """The points that count, less the few whose positive value would set a mean alone: ``(..., points)``.
-
-    Those exceed three times the 99th percentile. Seen from an outlier, all its neighbours are equally far and
-    lie in one direction, so its own estimate has no bound.
-    """
-    mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
-    ordered = gather_rows(values.where(mask, torch.inf), group).sort(-1).values
-    place = (0.99 * (masked_count(values, mask, group) - 1)).long().clamp_min(0)
-    return mask & (values <= 3 * ordered.gather(-1, place[..., None]))
 
 
 def pooled_dimension(

@@ -9,10 +9,11 @@ from torch import Tensor
 from torchid.dimension.intervals import effective_count, gamma_interval, gride_design, pooled_design
 from torchid.dimension.ratios import gride, masked_count, masked_mean, spacings
 from torchid.distributed import Group
+from torchid.state import Storable
 
 
 @dataclass(frozen=True)
-class Scales:
+class Scales(Storable):
     """A curve of dimension against scale, from fine to coarse.
 
     Attributes:

@@ -13,10 +13,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.distributed import Group, together
+from torchid.distributed import Group, raise_on_all_ranks
 from torchid.elastic.assignment import data_energy
 from torchid.elastic.checks import check_weights
-from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.data import Rows, ScaledData
 from torchid.elastic.fitting import Fit
 from torchid.elastic.locator import Locator
 from torchid.elastic.projection import interpolate
@@ -32,7 +32,7 @@ from torchid.inputs import (
     float_type,
     resolve_device,
 )
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 
 _NO_TRIMMING = 1e100  # a radius that reaches every point, and whose square still fits float64
 
@@ -57,6 +57,10 @@ class ElasticEstimator(Estimator):
     edges_: Any
     _radius_factor = 1.0
 
+    _saved = (
+        "nodes_ edges_ masses_ energy_ energy_path_ mse_ trimming_radius_ trimmed_share_ converged_ n_iter_"
+    )
+
     def fit(
         self,
         X: ArrayLike,
@@ -80,7 +84,7 @@ class ElasticEstimator(Estimator):
             self._fit(cloud, Output.like(X))
         return self
 
-    def _fit(self, cloud: Cloud, output: Output) -> None:
+    def _fit(self, cloud: ScaledData, output: Output) -> None:
         raise NotImplementedError
 
     def _trims(self) -> bool:
@@ -104,15 +108,17 @@ class ElasticEstimator(Estimator):
         """The fitted nodes, on the device that computes for ``points``."""
         return as_tensor(self.nodes_).to(resolve_device(self.device, points), torch.float64)
 
-    def _cloud(self, X: ArrayLike, sample_weight: ArrayLike | None, group: Group, *, reset: bool) -> Cloud:
+    def _cloud(
+        self, X: ArrayLike, sample_weight: ArrayLike | None, group: Group, *, reset: bool
+    ) -> ScaledData:
         points = check_points(X, allow_nan=True, group=group)
-        with together(group):
+        with raise_on_all_ranks(group):
             self._check_features(X, points, reset=reset)
             weights = check_weights(sample_weight, len(points))
             device = resolve_device(self.device, points)
-        return Cloud(points, weights, device, group, reset and self._starts_in_span(), self._trims())
+        return ScaledData(points, weights, device, group, reset and self._starts_in_span(), self._trims())
 
-    def _radius(self, cloud: Cloud, cells: Rows) -> float:
+    def _radius(self, cloud: ScaledData, cells: Rows) -> float:
         """The trimming radius in the cloud's frame."""
         if self.trimming_radius is None:
             return math.inf
@@ -121,7 +127,7 @@ class ElasticEstimator(Estimator):
         radius = float(self.trimming_radius) / cloud.scale
         return radius if radius < _NO_TRIMMING else math.inf
 
-    def _keep(self, fit: Fit, cloud: Cloud, radius: float, output: Output) -> None:
+    def _keep(self, fit: Fit, cloud: ScaledData, radius: float, output: Output) -> None:
         """Store a fit in the data's units."""
         masses, unit = fit.sums[:, cloud.n_features + 1], cloud.scale**2
         if not masses[:-1].any():
@@ -155,7 +161,7 @@ class ElasticEstimator(Estimator):
 
     def _project(self, points: Tensor) -> Tensor:
         dtype = float_type(points.dtype)
-        require(points.numel() * dtype.itemsize, "The projections of X", points.device)
+        check_memory(points.numel() * dtype.itemsize, "The projections of X", points.device)
         result = torch.empty(points.shape, dtype=dtype, device=points.device)
         for part, nearest in self._projections(points):
             result[part] = nearest

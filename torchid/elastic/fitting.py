@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.distributed import total
+from torchid.cuda_graphs import CudaGraphStep
+from torchid.distributed import all_reduce_sum
 from torchid.elastic.assignment import assign, closeness, data_energy, sum_by_owner
-from torchid.elastic.cloud import Rows
+from torchid.elastic.data import Rows
 from torchid.elastic.energy import Springs
 from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
-from torchid.memory import chunk_rows, require
+from torchid.memory import check_memory, chunk_rows
 from torchid.progress import progress_bar
-from torchid.replay import Replay
 
 # Given the owners the energy is quadratic, so any stride below 2 lowers it. Long strides speed up the slow
 # drift of nodes along the data; the plain one settles them before convergence is judged.
@@ -97,7 +97,9 @@ class Problem:
         and the fit has converged when the rate is small and the energy steady.
         """
         cloud, size = self.cloud, self.cloud.n_features
-        require(8 * batch_size * (len(nodes) + 3 * cloud.width), f"batch_size={batch_size:,}", cloud.device)
+        check_memory(
+            8 * batch_size * (len(nodes) + 3 * cloud.width), f"batch_size={batch_size:,}", cloud.device
+        )
         sums = cloud.sums(nodes, self.radius)
         masses, energies = sums[:-1, size + 1], [float(self.energy(nodes, sums))]
         rate, converged = 0.5, False
@@ -126,9 +128,9 @@ class Problem:
         sums = sum_by_owner(
             rows if cloud.weights is None else rows * cloud.weights[index], owner, len(nodes) + 1
         )
-        return total(sums[:-1] * (cloud.n_rows / batch_size / cloud.mass), cloud.group)
+        return all_reduce_sum(sums[:-1] * (cloud.n_rows / batch_size / cloud.mass), cloud.group)
 
     def _launcher(self, step: Callable[..., None]) -> Callable[[], None]:
         # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo.
         resident = self.cloud.rows is not None and self.cloud.group is None
-        return Replay(step, self.cloud.device) if resident else step
+        return CudaGraphStep(step, self.cloud.device) if resident else step

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchid.elastic.assignment import dual, product, screening_type, strongest, widen
-from torchid.elastic.cloud import refuse_blank_rows
+from torchid.elastic.data import refuse_blank_rows
 from torchid.elastic.energy import grouped
 from torchid.elastic.projection import Nearest, nearest_on_face
 from torchid.memory import chunks

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from torch import Tensor
 from torch.linalg import cholesky_ex, solve_triangular
 
-from torchid.memory import require
+from torchid.memory import check_memory
 
 # Every node is tied to where it stands: barely, so that one without points or springs stays put, or firmly.
 _FREE, _FIXED = 1e-11, 1e40
@@ -38,7 +38,7 @@ class ElasticMatrix:
         orders = [np.arange(size), reverse_cuthill_mckee(matrix, symmetric_mode=True).astype(np.int64)]
         widths = [np.abs(np.subtract(*np.argsort(o)[list(matrix.nonzero())])).max(initial=0) for o in orders]
         order, step = orders[int(np.argmin(widths))], max(_BLOCK // 2, int(min(widths)))
-        require(32 * size * step, f"Solving for {size:,} nodes", device)
+        check_memory(32 * size * step, f"Solving for {size:,} nodes", device)
         matrix = matrix[order][:, order]
 
         def block(row: int, column: int) -> Tensor:

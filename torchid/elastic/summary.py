@@ -9,13 +9,12 @@ import math
 import torch
 from torch import Tensor
 
-from torchid.distributed import gather_rows, total
+from torchid.distributed import all_reduce_sum, gather_rows
 from torchid.elastic.assignment import closeness, dual, product, widen
-from torchid.elastic.cloud import Cloud, Rows
-from torchid.elastic.span import Span, fill_gaps
+from torchid.elastic.data import Rows, ScaledData
+from torchid.numerics import PrincipalComponents, leading_axes
 
-_DENSE_FEATURES = 400
-_PASSES, _SPARE_AXES = 10, 5
+_FILLS, _FILL_TOL = 50, 1e-2
 _MIN_SPAN_FEATURES = 200
 # A point put in the wrong one of two close cells does no harm, so cells need less resolution than nodes.
 _SLACK, _PROBES = 30.0, 64
@@ -32,7 +31,7 @@ class Sketch:
     def __init__(self, cloud: Rows, n_cells: int, span: bool, n_axes: int = 3) -> None:
         axes, spreads = principal_axes(cloud, n_axes)
         self.cells, self.axes = summarize(cloud, axes, n_cells), axes * spreads[:, None]
-        self._span: Span | None = None
+        self._span: PrincipalComponents | None = None
         size = cloud.n_features
         wide = size >= _MIN_SPAN_FEATURES and 2 * self.cells.n_rows <= cloud.width
         if span and wide and cloud.fence == math.inf:
@@ -43,13 +42,30 @@ class Sketch:
                 # A gap at f adds f^2 to the mean square of its cell.
                 squares = squares + ((filled - values).square() / (1 - observed).clamp(min=1e-12)).sum(1)
                 values = filled
-            self._span = Span(values)
-            rows = torch.column_stack([self._span.coordinates, squares, rows[:, size + 1]])
+            self._span = PrincipalComponents.of(values)
+            rows = torch.column_stack([self._span.scores(self._span.rank), squares, rows[:, size + 1]])
             self.cells = Rows(rows, self.cells.weights, rows.shape[1] - 2)
-            self.axes = self._span.enter(self.axes)
+            self.axes = self._span.transform(self.axes)
 
     def leave(self, nodes: Tensor) -> Tensor:
-        return nodes if self._span is None else self._span.leave(nodes.to(self.axes.device))
+        return nodes if self._span is None else self._span.inverse_transform(nodes.to(self.axes.device))
+
+
+def fill_gaps(values: Tensor, observed: Tensor) -> Tensor:
+    """Centred ``(rows, features)`` values with 0 in their gaps, completed from the rows that they resemble.
+
+    Each round refills the gaps from the matrix with its principal components shrunk by ``v / (v + mean v)``,
+    for their variances v. Momentum speeds up whole blocks of gaps, which fill slowly.
+    """
+    filled, ahead, gaps = values, values, 1 - observed
+    for step in range(_FILLS):
+        gram = ahead @ ahead.mT
+        ridge = gram.diagonal().mean() * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+        previous, filled = filled, torch.addcmul(values, gaps, torch.linalg.solve(gram + ridge, gram) @ ahead)
+        if filled.dist(ahead) <= _FILL_TOL * gram.trace().sqrt():
+            break
+        ahead = filled.lerp(previous, -step / (step + 3))
+    return filled
 
 
 def least_cells(trimmed: bool) -> int:
@@ -73,26 +89,12 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
             if cloud.fence < math.inf:
                 right = right * (rows[:, size, None] <= cloud.fence**2)
             result += rows[:, :size].mT @ (right if weights is None else right * weights)
-        return (total(result, cloud.group) / cloud.mass).cpu()
+        return (all_reduce_sum(result, cloud.group) / cloud.mass).cpu()
 
-    if size <= max(_DENSE_FEATURES, _PASSES * (n_axes + _SPARE_AXES)):
-        covariance, skew = moment(slice(0, size + 1)).split(size, 1)
-        variances, vectors = torch.linalg.eigh(covariance)
-    else:
-        # Block Lanczos: a fixed, small number of passes, from a fixed start.
-        width = n_axes + _SPARE_AXES
-        images: list[Tensor] = []
-        start = torch.arange(1, size * width + 1, device="cpu").double().square().sin()
-        basis = torch.linalg.qr(start.view(size, width)).Q
-        for step in range(_PASSES):
-            if step:
-                fresh = torch.linalg.qr(torch.cat([basis, images[-1]], 1))[0][:, -width:]
-                basis = torch.cat([basis, fresh], 1)
-            images.append(moment(basis[:, -width:].to(cloud.device)))
-        variances, vectors = torch.linalg.eigh(basis.mT @ torch.cat(images, 1))
-        vectors = basis @ vectors
-        skew = moment(slice(size, size + 1))
-    variances, axes = variances.flip(0)[:n_axes], vectors.mT.flip(0)[:n_axes]
+    variances, axes = leading_axes(
+        lambda vectors: moment(slice(0, size) if vectors is None else vectors.to(cloud.device)), size, n_axes
+    )
+    skew = moment(slice(size, size + 1))
     # Symmetric data have no heavier tail: a fixed direction then settles the sign.
     skew = skew[:, 0] + 1e-9 * torch.arange(1.0, size + 1, device="cpu").sqrt()
     axes = torch.where(axes @ skew[:, None] < 0, -axes, axes)
@@ -102,7 +104,7 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
     return pad(axes, (0, 0, 0, spare)).to(cloud.device), spreads.to(cloud.device)
 
 
-def principal_scores(cloud: Cloud, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
+def principal_scores(cloud: ScaledData, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
     """``(points, axes)`` scores in the data's units, NaN for far-out rows; then the `principal_axes`."""
     (axes, spreads), size = principal_axes(cloud, n_axes), cloud.n_features
     scores = [

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchid.elastic.assignment import closeness
-from torchid.elastic.cloud import Rows
+from torchid.elastic.data import Rows
 from torchid.memory import chunks
 
 _NEIGHBORHOOD_SHARE = 0.05

@@ -1,7 +1,7 @@
 """What the mixture estimators share: reading the data, and using a fit for new points and for classes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
@@ -12,6 +12,7 @@ from torchid.dimension.ratios import ratio_statistic
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_points
 from torchid.mixture.data import Data, read_data
+from torchid.mixture.saving import reference_state, restore_reference
 from torchid.sampling import Seed
 
 # A new row this much nearer to one fitted point than to the next is that point.
@@ -43,6 +44,11 @@ class MixtureEstimator(Estimator):
     device: Device = None
     random_state: Seed = None
 
+    _saved = (
+        "labels_ probabilities_ dimension_pw_ n_components_ dimensions_ weights_ n_duplicates_ "
+        "converged_ n_iter_ scores_"
+    )
+
     def _read(self, X: ArrayLike, n_ratios: int | None, q: int, group: Group) -> Data:
         name = type(self).__name__
         data, source = read_data(X, n_ratios, q, self.metric, self.period, self.device, group, name)
@@ -60,6 +66,16 @@ class MixtureEstimator(Estimator):
         results |= {"n_components": probabilities.shape[1], "n_duplicates": data.n_duplicates}
         for name, result in results.items():
             setattr(self, f"{name}_", self._output(result))
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"reference": reference_state(self._data, self._probabilities)}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        reference = restore_reference(state.pop("reference"), state["n_duplicates_"])
+        mixture = super()._from_state(state)
+        (mixture._data, mixture._probabilities), mixture._output = reference, Output.like(state["labels_"])
+        return mixture
 
     def _fitted(self, name: str) -> Tensor:
         """A fitted attribute as a tensor on the device of the fit."""

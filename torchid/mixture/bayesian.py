@@ -13,11 +13,12 @@ from torchid.distributed import Group
 from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
-from torchid.mixture.diagnostics import effective_size, rhat
+from torchid.mixture.mcmc.diagnostics import effective_size, rhat
+from torchid.mixture.mcmc.run import Draws
+from torchid.mixture.mcmc.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
 from torchid.mixture.model import Model, design_effect
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
-from torchid.mixture.run import Draws
-from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
+from torchid.mixture.saving import model_state, restore_run, run_state
 from torchid.mixture.summaries import coclustering, point_quantiles
 from torchid.sampling import make_generator
 
@@ -75,6 +76,8 @@ class BayesianMixture(MixtureEstimator):
 
     _least_q: ClassVar[int] = 1
 
+    _saved = "intervals_ interval_pw_ draws_ rhat_ ess_ n_components_distribution_"
+
     def _neighbor_term(self) -> tuple[int, float | str, Dirichlet | StickBreaking | None]:
         """Check the subclass's settings. Returns q, zeta and the prior on the weights."""
         raise NotImplementedError
@@ -101,7 +104,10 @@ class BayesianMixture(MixtureEstimator):
         generator = make_generator(self.random_state, data.statistics.device)
         sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)
         model = self._model(data, q, zeta, weights)
-        layout = [model, *(getattr(self, name, None) for name in ("n_components", "truncation", "n_chains"))]
+        layout = [
+            model_state(model),
+            *(getattr(self, name, None) for name in ("n_components", "truncation", "n_chains")),
+        ]
         with torch.autocast(data.statistics.device.type, enabled=False):
             if self.warm_start and hasattr(self, "_posteriors"):
                 self._check_same(data, layout)
@@ -117,6 +123,16 @@ class BayesianMixture(MixtureEstimator):
                 stacklevel=2,
             )
         return self
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"runs": list(map(run_state, self._posteriors)), "layout": self._layout}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        runs, layout = state.pop("runs"), state.pop("layout")
+        mixture = super()._from_state(state)
+        mixture._posteriors, mixture._layout = list(map(restore_run, runs)), layout
+        return mixture
 
     def _check_settings(self, q: int, zeta: float | str) -> None:
         check_count(q, "q")

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.dimension.ties import TIE
+from torchid.dimension import TIE
 from torchid.inputs import check_number
 from torchid.mixture.bayesian import BayesianMixture, check_components
 from torchid.mixture.data import Data
-from torchid.mixture.graph import segment_sums
+from torchid.mixture.mcmc.graph import segment_sums
+from torchid.mixture.mcmc.sampler import MAX_COMPONENTS, Posterior, Sampler
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.priors import StickBreaking
-from torchid.mixture.sampler import MAX_COMPONENTS, Posterior, Sampler
-from torchid.mixture.segments import Segments
+from torchid.mixture.selection.segments import Segments
 from torchid.mixture.summaries import Binder
 
 # The fewest groups that the chains start with, and the empty components after those.
@@ -58,6 +58,8 @@ class BNPHidalgo(BayesianMixture):
     max_components: int = 10
 
     _least_q: ClassVar[int] = POTTS_Q
+
+    _saved = "partition_ group_dimensions_ group_dimension_pw_ truncation_"
 
     def _neighbor_term(self) -> tuple[int, float | str, StickBreaking]:
         check_components(self.max_components, "max_components")

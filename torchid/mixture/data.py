@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchid.dimension import check_ties
 from torchid.dimension.ratios import ratio_statistic
-from torchid.dimension.ties import check_ties
 from torchid.distributed import Group, first_row, gather_rows
 from torchid.inputs import ArrayLike, Device, as_points, as_tensor, check_count, float_type
 from torchid.mixture.model import N_RATIOS
-from torchid.neighbors import Neighbors, Space, knn, neighborhood, search
-from torchid.neighbors.space import take_points
+from torchid.neighbors import Neighbors, Space, find_neighborhood, knn, search, take_points
 
 # In few points, more ratios would reach across much of the data and read too low a dimension.
 _POINTS_PER_RATIO = 16
@@ -103,22 +102,32 @@ def read_data(
 ) -> tuple[Data, Tensor]:
     """Search ``X``, with fewer ratios and neighbours if the points run out. Also returns it as a tensor."""
     k = max((N_RATIOS if n_ratios is None else check_count(n_ratios, "n_ratios")) + 1, q)
-    hood = neighborhood(X, k, min_k=2, metric=metric, period=period, device=device, process_group=group)
-    if hood.source.ndim != 2:
+    neighborhood = find_neighborhood(
+        X, k, min_k=2, metric=metric, period=period, device=device, process_group=group
+    )
+    if neighborhood.source.ndim != 2:
         raise ValueError(
-            f"{name} takes one cloud of shape (points, features); got {tuple(hood.source.shape)}."
+            f"{name} takes one cloud of shape (points, features); got {tuple(neighborhood.source.shape)}."
         )
     if n_ratios is None:
-        n_ratios = min(max(int(hood.n_points) // _POINTS_PER_RATIO, 1), N_RATIOS)
-    lengths = hood.distances[:, : n_ratios + 1]
-    check_ties(name, lengths, hood.valid, group)
-    points = hood.source.detach()
-    if hood.kept is not None:
-        points = take_points(points, hood.kept.to(points.device), hood.space)
-    columns = ratio_statistic(lengths), hood.indices[:, :q], hood.distances[:, :q][:, -1]
+        n_ratios = min(max(int(neighborhood.n_points) // _POINTS_PER_RATIO, 1), N_RATIOS)
+    lengths = neighborhood.distances[:, : n_ratios + 1]
+    check_ties(name, lengths, neighborhood.valid, group)
+    points = neighborhood.source.detach()
+    if neighborhood.kept is not None:
+        points = take_points(points, neighborhood.kept.to(points.device), neighborhood.space)
+    columns = ratio_statistic(lengths), neighborhood.indices[:, :q], neighborhood.distances[:, :q][:, -1]
     statistics, neighbors, radii = (gather_rows(column.contiguous(), group) for column in columns)
-    n_duplicates, n_ratios = int(hood.n_duplicates), lengths.shape[1] - 1
+    n_duplicates, n_ratios = int(neighborhood.n_duplicates), lengths.shape[1] - 1
     data = Data(
-        points, hood.space, hood.kept, hood.inverse, n_duplicates, n_ratios, statistics, neighbors, radii
+        points,
+        neighborhood.space,
+        neighborhood.kept,
+        neighborhood.inverse,
+        n_duplicates,
+        n_ratios,
+        statistics,
+        neighbors,
+        radii,
     )
-    return data, hood.source
+    return data, neighborhood.source

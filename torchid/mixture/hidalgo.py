@@ -8,10 +8,10 @@ from torch import Tensor
 from torchid.inputs import check_choice, check_number
 from torchid.mixture.bayesian import BayesianMixture, check_components
 from torchid.mixture.data import Data
+from torchid.mixture.mcmc.sampler import Posterior, Sampler
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, PUBLISHED_Q, PUBLISHED_ZETA, Model, bic
 from torchid.mixture.priors import Dirichlet
-from torchid.mixture.sampler import Posterior, Sampler
-from torchid.mixture.segments import Segments
+from torchid.mixture.selection.segments import Segments
 
 
 @dataclass(eq=False, repr=False)
@@ -42,6 +42,8 @@ class Hidalgo(BayesianMixture):
     q: int | None = None
     zeta: float | str | None = None
     concentration: float | None = None
+
+    _saved = "bic_"
 
     def _neighbor_term(self) -> tuple[int, float | str, Dirichlet | None]:
         check_choice(self.neighbor_term, "neighbor_term", ("auto", "potts", "published"))

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.dimension.intervals import pooled_design
-from torchid.mixture.graph import segment_sums
+from torchid.dimension import pooled_design
+from torchid.mixture.mcmc.graph import segment_sums
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
 
 N_RATIOS = 8

@@ -9,13 +9,13 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from torchid.dimension.ties import TIE
+from torchid.cuda_graphs import CudaGraphStep
+from torchid.dimension import TIE
 from torchid.distributed import Group, gather_rows
 from torchid.inputs import ArrayLike, check_count, check_number
-from torchid.memory import require
+from torchid.memory import check_memory
 from torchid.mixture.base import MixtureEstimator
-from torchid.mixture.graph import segment_sums
-from torchid.replay import Replay
+from torchid.mixture.mcmc.graph import segment_sums
 from torchid.sampling import make_generator
 
 # EM sees the statistics in bins of this relative width, so its cost does not grow with the data.
@@ -111,6 +111,8 @@ class ParetoMixture(MixtureEstimator):
     tol: float = 1e-7
     max_iter: int = 1000
 
+    _saved = "bic_ log_likelihood_"
+
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
         """Fit ``(points, features)`` data, or a `torchid.Neighbors`; in a process group, this rank's rows."""
         self._check_ranks(process_group)
@@ -119,7 +121,7 @@ class ParetoMixture(MixtureEstimator):
         statistics, n_points, device = data.statistics, len(data.statistics), data.statistics.device
         binned = _bin(statistics)
         n_bytes = 32 * counts[-1] * max(n_points, self.n_init * len(binned[0]))
-        require(n_bytes, f"{counts[-1]:,} components from {self.n_init:,} starts", device)
+        check_memory(n_bytes, f"{counts[-1]:,} components from {self.n_init:,} starts", device)
         generator, fits, evidence = make_generator(self.random_state, device), {}, {}
         for count in counts:
             starts = torch.randn(1, self.n_init, count, generator=generator, device=device).double()
@@ -161,7 +163,7 @@ class ParetoMixture(MixtureEstimator):
 
     def _maximise(self, em: EM) -> tuple[Tensor, int, bool]:
         """The best start's parameters by rising dimension, the iterations, and whether they converged."""
-        step, best, converged = Replay(em.step, em.statistics.device), -math.inf, False
+        step, best, converged = CudaGraphStep(em.step, em.statistics.device), -math.inf, False
         n_iter = 0
         while n_iter < self.max_iter and not converged:
             step()

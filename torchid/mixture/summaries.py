@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 
 _BINDER_STARTS = 16
 _NEGLIGIBLE_PAIRS = 1e-4
@@ -39,7 +39,7 @@ def point_quantiles(probabilities: Tensor, draws: Tensor, levels: Tensor) -> Ten
 def coclustering(labellings: Tensor) -> Tensor:
     """``(points, points)`` shares of the ``(draws, points)`` labellings that put two points together."""
     n_draws, n_points = labellings.shape
-    require(4 * n_points**2, f"The co-clustering matrix of {n_points:,} points", labellings.device)
+    check_memory(4 * n_points**2, f"The co-clustering matrix of {n_points:,} points", labellings.device)
     together = torch.zeros(n_points, n_points, dtype=torch.float32, device=labellings.device)
     for label in labellings.unique():
         members = (labellings == label).float()

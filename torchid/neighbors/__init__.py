@@ -1,15 +1,25 @@
-"""Exact nearest neighbours: propose, refine, certify. Also the merging of duplicate rows."""
+"""Exact nearest neighbours: propose, refine, certify. Also the finding of redundant rows."""
 
-from torchid.neighbors.api import Neighbors, knn
-from torchid.neighbors.cloud import search
-from torchid.neighbors.neighborhood import Neighborhood, neighborhood
-from torchid.neighbors.space import Space
+from torchid.neighbors.api import Neighbors, count_points, knn, open_cloud
+from torchid.neighbors.cloud import Cloud, search
+from torchid.neighbors.neighborhood import Neighborhood, find_neighborhood
+from torchid.neighbors.redundancy.identical import identical_rows
+from torchid.neighbors.redundancy.merging import merge_copies, roots, without_identical
+from torchid.neighbors.space import Space, take_points
 
 __all__ = [
+    "Cloud",
     "Neighborhood",
     "Neighbors",
     "Space",
+    "count_points",
+    "find_neighborhood",
+    "identical_rows",
     "knn",
-    "neighborhood",
+    "merge_copies",
+    "open_cloud",
+    "roots",
     "search",
+    "take_points",
+    "without_identical",
 ]

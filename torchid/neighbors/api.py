@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, agree, gather_objects, together, total
+from torchid.distributed import Group, all_reduce_sum, check_ranks_agree, gather_objects, raise_on_all_ranks
 from torchid.inputs import (
     ArrayLike,
     Device,
@@ -22,13 +22,14 @@ from torchid.inputs import (
 )
 from torchid.memory import budget
 from torchid.neighbors.approximate import approximate
-from torchid.neighbors.backends import BACKENDS
+from torchid.neighbors.backends.chain import BACKENDS
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.space import Space
+from torchid.state import Storable
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbors:
+class Neighbors(Storable):
     """The result of `knn`. Every estimator that takes ``X`` for its distances takes this in its place.
 
     Attributes:
@@ -88,11 +89,13 @@ def knn(
         device: where to compute; by default, where ``X`` is.
         process_group: ``X`` and ``queries`` are this rank's rows. Indices count through the ranks in order.
     """
-    agree({"k": k, "backend": backend, "exact": exact, "having queries": queries is not None}, process_group)
+    check_ranks_agree(
+        {"k": k, "backend": backend, "exact": exact, "having queries": queries is not None}, process_group
+    )
     k = check_count(k, "k")
     check_choice(backend, "backend", BACKENDS)
     points, cloud = open_cloud(X, metric, period, mask, device, backend, process_group)
-    with together(process_group):
+    with raise_on_all_ranks(process_group):
         asking = None if queries is None else _check_queries(queries, points, cloud)
         tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (points, asking))
         if tracked and process_group is not None:
@@ -145,9 +148,9 @@ def open_cloud(
     group: Group,
 ) -> tuple[Tensor, Cloud]:
     """Validate a user's data and settings. Returns the data as a tensor, and as a `Cloud`."""
-    agree({"metric": metric, "period": period}, group)
+    check_ranks_agree({"metric": metric, "period": period}, group)
     present = None
-    with together(group):
+    with raise_on_all_ranks(group):
         points = as_tensor(X)
         if mask is not None:
             present = as_mask(mask, points)
@@ -160,7 +163,7 @@ def open_cloud(
     flat = points.reshape(math.prod(points.shape[:-2]), *points.shape[-2:])
     if present is not None:
         present = present.reshape(flat.shape[:2])
-    with together(group):
+    with raise_on_all_ranks(group):
         space = Space.checked(metric, period, points.shape[-1])
         _check_domain(flat, present, space, "X")
         if metric == "precomputed" and (group is not None or flat.shape[1] != flat.shape[2]):
@@ -179,13 +182,13 @@ def count_points(cloud: Cloud) -> Tensor:
     """``(batch,)`` unmasked points of each cloud, on all ranks."""
     if cloud.mask is None:
         return torch.full(cloud.points.shape[:1], cloud.size, device=cloud.device)
-    return total(cloud.mask.sum(1), cloud.group)
+    return all_reduce_sum(cloud.mask.sum(1), cloud.group)
 
 
 def check_finite(distances: Tensor, ignored: Tensor | None, group: Group) -> None:
     """Refuse distances that overflowed their dtype."""
     overflow = distances[..., -1:].isinf()
-    if bool(total((overflow if ignored is None else overflow & ~ignored).sum(), group)):
+    if bool(all_reduce_sum((overflow if ignored is None else overflow & ~ignored).sum(), group)):
         raise ValueError(f"The distances between these points overflow {distances.dtype}; rescale the data.")
 
 

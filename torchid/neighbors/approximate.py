@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchid.neighbors.backends.screen import Frame
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.screen import Frame
 from torchid.neighbors.select import keep_nearest
 
 _LINKS = 24

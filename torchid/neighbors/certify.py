@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torchid.neighbors.select import keep_nearest
-from torchid.neighbors.space import Space, flagged_rows, take_rows
+from torchid.neighbors.space import Space
+from torchid.numerics import flagged_rows, take_rows
 
 # Refining this many coordinates takes longer than picking out the rows that need it.
 _CPU_TWO_STAGES, _CUDA_TWO_STAGES = 2**19, 2**26

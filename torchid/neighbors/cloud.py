@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, rank, ring, together
+from torchid.distributed import Group, gather_objects, raise_on_all_ranks, rank, ring
 from torchid.inputs import float_type
-from torchid.memory import budget, chunks, require
+from torchid.memory import budget, check_memory, chunks
 from torchid.neighbors.index import Index
 from torchid.neighbors.select import keep_nearest
-from torchid.neighbors.space import EUCLIDEAN, Space, take_rows
+from torchid.neighbors.space import EUCLIDEAN, Space
+from torchid.numerics import take_rows
 
 # Beyond 2 to this power, squares leave float64.
 _SAFE_EXPONENT = 300
@@ -83,8 +84,8 @@ class Cloud:
 
     def _search(self, queries: Tensor, k: int, own: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
         n_clouds, n_points, n_features = self.points.shape
-        with together(self.group):
-            require(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
+        with raise_on_all_ranks(self.group):
+            check_memory(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
         # A few clouds at a time keep their tiles in the CPU's cache.
         batches = chunks(n_clouds, n_points * n_features + own.shape[1] * (n_points + 8 * k), self.device)
         if len(batches) > 1:

@@ -5,12 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchid.neighbors.backends import ladder, ranking
+from torchid.neighbors.backends.chain import backend_chain, ranking
+from torchid.neighbors.backends.integers import Coding
+from torchid.neighbors.backends.proposal import Proposer, Tree
 from torchid.neighbors.certify import Candidates, Settled, settle
-from torchid.neighbors.identical import identical_rows
-from torchid.neighbors.proposal import Proposer, Tree
-from torchid.neighbors.space import Space, flagged_rows, take_rows
-from torchid.neighbors.whole import Coding
+from torchid.neighbors.redundancy.identical import identical_rows
+from torchid.neighbors.space import Space
+from torchid.numerics import flagged_rows, take_rows
 
 _WIDENING = 4
 # The last back end measures every pair. While a candidate costs less, more of them may see past a knot.
@@ -43,11 +44,11 @@ class Index:
         if self._kept is not None:
             return self._among_kept(queries, k, own, self._kept)
         if self._tree is None:
-            rungs = ladder(self.points, queries, k, self.space, self.backend)
-            proposer = rungs[0](self.points, self.mask)
+            chain = backend_chain(self.points, queries, k, self.space, self.backend)
+            proposer = chain[0](self.points, self.mask)
             self._tree = proposer if isinstance(proposer, Tree) else None
         else:
-            rungs, proposer = [partial(Tree, space=self.space)], self._tree
+            chain, proposer = [partial(Tree, space=self.space)], self._tree
         mask = self.mask
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
@@ -63,16 +64,16 @@ class Index:
                 can_thin, early = False, identical_rows(self.points, mask)[1] <= k
             if early is not None and not bool(early.all()):
                 mask = early if mask is None else mask & early
-                proposer = rungs[0](self.points, mask)
+                proposer = chain[0](self.points, mask)
             elif can_rank and len(shortfall) > _WORTH_THINNING and (coding := self._coding(queries, count)):
-                can_rank, rungs, count = False, [ranking(coding, queries.device)], k + 2
-                proposer = rungs[0](self.points, mask)
+                can_rank, chain, count = False, [ranking(coding, queries.device)], k + 2
+                proposer = chain[0](self.points, mask)
             elif (
-                len(rungs) > 1 + (count * _PAIRS_PER_CANDIDATE < self.points.shape[1])
+                len(chain) > 1 + (count * _PAIRS_PER_CANDIDATE < self.points.shape[1])
                 and float(shortfall.median()) > 1 / count
             ):
-                rungs = rungs[1:]
-                proposer = rungs[0](self.points, mask)
+                chain = chain[1:]
+                proposer = chain[0](self.points, mask)
             else:
                 count, needed = _WIDENING * count, _WIDENING * needed
             redone = self._round(

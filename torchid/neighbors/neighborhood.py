@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, gather_rows, together, total
+from torchid.distributed import Group, all_reduce_sum, gather_objects, gather_rows, raise_on_all_ranks
 from torchid.inputs import ArrayLike, Device, as_tensor, check_count
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.merging import merge_copies, roots, without_identical
+from torchid.neighbors.redundancy.merging import merge_copies, roots, without_identical
 from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
@@ -65,7 +65,7 @@ class Neighborhood:
         return gather_rows(values, self.group).gather(-1, self.inverse)
 
 
-def neighborhood(
+def find_neighborhood(
     X: ArrayLike | Neighbors,
     k: int,
     *,
@@ -86,7 +86,7 @@ def neighborhood(
     """
     k = check_count(k, "k")
     known = X if isinstance(X, Neighbors) else None
-    with together(process_group):
+    with raise_on_all_ranks(process_group):
         if known is not None and known.queries is not None:
             raise ValueError(
                 "These Neighbors belong to separate query points; pass those of the data itself."
@@ -125,7 +125,7 @@ def neighborhood(
     if sampled and max_queries is not None:
         rows = _sample(cloud, max_queries, generator)
         cloud, original, lengths, indices, valid = merge_copies(cloud, original, rows, width, found)
-        sampled = int(total((~valid).sum(), process_group)) < _HARMLESS_SHARE * max_queries
+        sampled = int(all_reduce_sum((~valid).sum(), process_group)) < _HARMLESS_SHARE * max_queries
     if not sampled:
         rows = everyone
         cloud, original, lengths, indices, _ = merge_copies(cloud, original, None, width, found)

@@ -83,11 +83,6 @@ def _first(keys: Tensor, count: int) -> Tensor:
     return keys[..., :count]
 
 
-def median(values: Tensor, dim: int) -> Tensor:
-    """The lower median along a kept ``dim``. Under deterministic algorithms CUDA refuses torch's own."""
-    return values.kthvalue((values.shape[dim] + 1) // 2, dim, keepdim=True).values
-
-
 def keep_nearest(lengths: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first ``k`` of each row by length, then by index."""
     if lengths.is_cpu and lengths.numel():

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
 from torchid.neighbors.differences import euclidean32, gathered
+from torchid.state import Storable
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
 _BLURRED = 2**20
 
 
 @dataclass(frozen=True)
-class Space:
+class Space(Storable):
     """A metric, with the side lengths of its periodic box if it has one (inf along an open axis).
 
     Lengths are what the search ranks and the estimators divide. They equal the metric's distances, except
@@ -129,20 +130,6 @@ class Space:
 EUCLIDEAN = Space()
 
 
-def take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """``values[b, rows[b]]`` for ``(batch, n, ...)`` values and ``(batch, m)`` rows."""
-    if len(values) == 1:
-        return values[0].index_select(0, rows[0].to(values.device))[None]
-    return values[torch.arange(len(values), device=values.device)[:, None], rows.to(values.device)]
-
-
 def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
     """Some of one cloud's points, or the distances among them."""
     return points[rows[:, None], rows] if space.metric == "precomputed" else points[rows]
-
-
-def flagged_rows(flags: Tensor) -> Tensor:
-    """``(batch, m)`` rows that include all flagged ones; a cloud with fewer is padded with its others."""
-    if len(flags) == 1:
-        return flags[0].nonzero().T
-    return flags.argsort(dim=1, descending=True, stable=True)[:, : int(flags.sum(1).max())]

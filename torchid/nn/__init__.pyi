@@ -1,9 +1,9 @@
-from torchid.nn.accumulator import DimensionAccumulator as DimensionAccumulator
-from torchid.nn.dimension import (
+from .accumulator import DimensionAccumulator as DimensionAccumulator
+from .dimension import (
     DimensionLoss as DimensionLoss,
     IntrinsicDimension as IntrinsicDimension,
     MemoryQueue as MemoryQueue,
 )
-from torchid.nn.elastic import ElasticLayer as ElasticLayer
-from torchid.nn.probing import probe as probe
-from torchid.nn.profile import LayerDimension as LayerDimension, Profile as Profile
+from .elastic import ElasticLayer as ElasticLayer
+from .probing.api import probe as probe
+from .probing.profile import LayerDimension as LayerDimension, Profile as Profile

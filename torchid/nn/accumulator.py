@@ -6,8 +6,8 @@ from torch import Tensor
 from torchid.distributed import Group, gather_objects
 from torchid.inputs import ArrayLike, as_mask, as_tensor, check_count, float_type
 from torchid.memory import budget
-from torchid.nn.profile import LayerDimension, measure
-from torchid.nn.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
+from torchid.nn.probing.profile import LayerDimension, measure
+from torchid.nn.probing.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
 from torchid.sampling import Seed, make_generator
 
 

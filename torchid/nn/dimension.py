@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
-from torchid.distributed import Group, first_row, gather_rows, together, world_size
+from torchid.distributed import Group, first_row, gather_rows, raise_on_all_ranks, world_size
 from torchid.inputs import as_mask, check_choice, check_count, check_number, check_points, float_type
-from torchid.memory import require
+from torchid.memory import check_memory
 from torchid.nn.distances import distinct_distances
 
 # Neighbours that are all equally far have an infinite estimate; it stops at this many times the features.
@@ -28,7 +28,7 @@ class MemoryQueue(nn.Module):
     def __init__(self, size: int, n_features: int) -> None:
         super().__init__()
         size, n_features = check_count(size, "size"), check_count(n_features, "n_features")
-        require(4 * size * n_features, f"A queue of {size:,} points", torch.get_default_device())
+        check_memory(4 * size * n_features, f"A queue of {size:,} points", torch.get_default_device())
         self.register_buffer("points", torch.zeros(size, n_features))
         self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
 
@@ -219,7 +219,7 @@ def _checked_reference(reference: Tensor, Z: Tensor) -> Tensor:
 
 def _all_ranks(Z: Tensor, mask: Tensor | None, group: Group) -> tuple[Tensor, Tensor, slice]:
     """Every rank's rows and mask, and where this rank's lie. Only those carry a gradient."""
-    with together(group):
+    with raise_on_all_ranks(group):
         Z, mask = _checked(Z, mask)
     check_points(Z, name="Z", group=group)
     start = first_row(len(Z), group)

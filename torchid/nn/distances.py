@@ -8,11 +8,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from torchid.inputs import check_points
-from torchid.neighbors.api import count_points
-from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.identical import identical_rows
-from torchid.neighbors.merging import merge_copies, roots, without_identical
-from torchid.neighbors.space import take_rows
+from torchid.neighbors import Cloud, count_points, identical_rows, merge_copies, roots, without_identical
+from torchid.numerics import take_rows
 
 # A reference point this much nearer than the other neighbours is the query itself.
 _SAME_POINT = 1e-4

@@ -7,11 +7,10 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from torchid.elastic.energy import Springs, elastic_energy, make_springs
-from torchid.elastic.maps.lattices import Lattice, custom_lattice, make_lattice
-from torchid.elastic.projection import interpolate, project
+from torchid.elastic import Springs, elastic_energy, interpolate, make_springs, project
+from torchid.elastic.maps import Lattice, custom_lattice, make_lattice
 from torchid.inputs import as_tensor, check_choice, check_count, check_number
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 
 
 class ElasticLayer(nn.Module):
@@ -48,7 +47,7 @@ class ElasticLayer(nn.Module):
         self.output, dtype = output, dtype or torch.get_default_dtype()
         self.lattice = topology if isinstance(topology, Lattice) else make_lattice(topology, shape, border)
         size, n_axes = self.lattice.coordinates.shape
-        require(
+        check_memory(
             32 * size * check_count(n_features, "n_features"),
             f"A layer of {size:,} nodes",
             torch.device("cpu"),

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from matplotlib.lines import Line2D
 
-from torchid.elastic.cloud import Cloud
-from torchid.elastic.summary import principal_scores
+from torchid.elastic import ScaledData, principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_tensor, check_points
 from torchid.plot.common import class_colors, literal, to_numpy
 
@@ -48,7 +47,7 @@ def principal_view(
     A trimmed fit is shown without the far-out rows, beside which it would be a dot.
     """
     points = check_points(model.impute(X))
-    cloud = Cloud(points, robust=model.trimming_radius_ is not None)
+    cloud = ScaledData(points, robust=model.trimming_radius_ is not None)
     scores, directions, spreads = principal_scores(cloud, n_axes)
     nodes = to_numpy(cloud.encode(as_tensor(model.nodes_)) @ directions.mT) * cloud.scale
     scatter(ax, to_numpy(scores), labels)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from torchid.elastic.cloud import Cloud
-from torchid.elastic.summary import principal_scores
+from torchid.elastic import ScaledData, principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_points, check_choice
 from torchid.plot.common import axes, class_colors, literal, to_numpy
 
@@ -54,7 +53,7 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
         raise ValueError(f"X must have the {len(labels)} rows that were fitted; got {len(points)}.")
     ax = axes(ax)
     if points.shape[1] > 2:
-        points = principal_scores(Cloud(points), 2)[0]
+        points = principal_scores(ScaledData(points), 2)[0]
         ax.set(xlabel="PC 1", ylabel="PC 2")
     coordinates = to_numpy(points)
     heights = coordinates[:, 1] if coordinates.shape[1] > 1 else to_numpy(model.dimension_pw_)[rows]

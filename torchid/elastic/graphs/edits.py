@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
 from torchid.elastic.assignment import closeness
-from torchid.elastic.cloud import Cloud
+from torchid.elastic.data import ScaledData
 from torchid.elastic.graphs.structure import Places, Skeleton, branches, degrees
 
 _REACH_QUANTILE = 0.95
@@ -75,7 +75,7 @@ def collapse(
     return _renumbered(nodes, group[edges], group == np.arange(len(nodes)))
 
 
-def close_loops(skeleton: Skeleton, cloud: Cloud, mse: float, min_density: float) -> np.ndarray:
+def close_loops(skeleton: Skeleton, cloud: ScaledData, mse: float, min_density: float) -> np.ndarray:
     """The edges, with a link from each leaf that faces the graph across data, around a hole.
 
     Density is the weight within a ball that spans the data's thickness. All along the link it must reach

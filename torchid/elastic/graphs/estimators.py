@@ -12,7 +12,7 @@ from torch import Tensor
 from torchid.distributed import gather_objects
 from torchid.elastic.assignment import closeness
 from torchid.elastic.checks import check_indices, check_modulus, check_nodes
-from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.data import Rows, ScaledData
 from torchid.elastic.graphs.complexity import describe, knee
 from torchid.elastic.graphs.fitted import FittedGraph
 from torchid.elastic.graphs.grammar import (
@@ -31,7 +31,8 @@ from torchid.elastic.graphs.structure import adjacency, degrees
 from torchid.elastic.summary import Sketch, least_cells
 from torchid.elastic.trimming import neighborhood_radii
 from torchid.inputs import ArrayLike, Device, Output, check_count
-from torchid.memory import require
+from torchid.memory import check_memory
+from torchid.numerics import PrincipalComponents
 from torchid.progress import progress_bar
 
 _AUTO_NODES = 60
@@ -120,8 +121,9 @@ class PrincipalTree(FittedGraph):
             centre = rows[(radii <= radii.min() + 1e-7).byte().argmax(), :size]
             weights = cells.weights * (closeness(rows, centre[None]).mT > -(radius**2))
             offsets = (rows[:, :size] - centre) * (weights / weights.sum().clamp(min=1e-300)).sqrt()
-            _, spreads, directions = torch.linalg.svd(offsets, full_matrices=False)
-            step = directions[0] * spreads[0] * (directions[0] @ axes.sum(0)).sign()
+            components = PrincipalComponents.of(offsets)
+            step = components.inverse_transform(components.squares[None, :1].clamp(min=0).sqrt())[0]
+            step = step * (step @ axes.sum(0)).sign()
         # Slightly uneven, or a point at the centre would be a tie.
         return torch.stack([centre - step, centre + 0.999 * step])
 
@@ -129,7 +131,7 @@ class PrincipalTree(FittedGraph):
         return self.init_nodes is None
 
     def _start(
-        self, cloud: Cloud, cells: Rows, axes: Tensor, radius: float
+        self, cloud: ScaledData, cells: Rows, axes: Tensor, radius: float
     ) -> tuple[Tensor, np.ndarray, int]:
         """The starting nodes, with the fixed ones first; the edges; and the number of fixed nodes."""
         if self.init_nodes is not None:
@@ -161,7 +163,7 @@ class PrincipalTree(FittedGraph):
         """The first stages of the search."""
         return [search.start(nodes, edges, len(edges))]
 
-    def _fit(self, cloud: Cloud, output: Output) -> None:
+    def _fit(self, cloud: ScaledData, output: Output) -> None:
         automatic = isinstance(self.n_nodes, str) and self.n_nodes == "auto"
         n_nodes = _AUTO_NODES if automatic else check_count(self.n_nodes, 'n_nodes, unless "auto",', 2)
         stretch, bend = check_modulus(self.stretch, "stretch"), check_modulus(self.bend, "bend")
@@ -169,7 +171,7 @@ class PrincipalTree(FittedGraph):
         # Cells in many dimensions are coarser, so more are needed to guide the search equally well.
         n_cells = max(least_cells(self._trims()), n_nodes * min(32, 6 + 2 * cloud.n_features))
         n_bytes = n_nodes * (800 * n_nodes + 100 * min(n_cells, cloud.n_points) + 1000 * cloud.width)
-        require(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
+        check_memory(n_bytes, f"A graph of {n_nodes:,} nodes", torch.device("cpu"))
         sketch = Sketch(cloud, n_cells, self._starts_in_span())
         cells, radius = sketch.cells, self._radius(cloud, sketch.cells)
         nodes, edges, self.n_fixed_ = self._start(cloud, cells, sketch.axes, radius)

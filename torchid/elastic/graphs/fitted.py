@@ -14,19 +14,20 @@ from torch import Tensor
 
 from torchid.elastic.base import ElasticEstimator
 from torchid.elastic.checks import check_indices, check_weights
-from torchid.elastic.cloud import Cloud
+from torchid.elastic.data import ScaledData
 from torchid.elastic.energy import make_springs, primitive_stars
 from torchid.elastic.fitting import Problem
 from torchid.elastic.graphs import edits
+from torchid.elastic.graphs.metro import metro_layout
 from torchid.elastic.graphs.structure import Places, Skeleton, adjacency, branches, degrees
-from torchid.elastic.metro import metro_layout
 from torchid.inputs import ArrayLike, Output, as_tensor, check_count, check_number, float_type
 from torchid.progress import progress_bar
 from torchid.sampling import Seed, make_generator
+from torchid.state import Storable
 
 
 @dataclass
-class Ensemble:
+class Ensemble(Storable):
     """Graphs fitted to bootstrap samples, and for each of the original's branches the share that have it."""
 
     graphs: list[tuple[Any, Any]]
@@ -50,8 +51,10 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
     n_fixed_: int
     _n_features_out = 2
 
+    _saved = "branches_ edge_branches_ leaves_ forks_ history_ n_fixed_"
+
     def _settle(
-        self, cloud: Cloud, nodes: Tensor, edges: np.ndarray, radius: float, output: Output, move: bool
+        self, cloud: ScaledData, nodes: Tensor, edges: np.ndarray, radius: float, output: Output, move: bool
     ) -> None:
         """Take on a graph in the cloud's frame, after EM on all the rows if ``move``."""
         size = len(nodes)

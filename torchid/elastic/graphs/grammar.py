@@ -11,6 +11,8 @@ from typing import TypeAlias
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from torchid.state import Storable
+
 NEW = -1
 """In `Rewrites.link`, the slot of the new node."""
 
@@ -95,7 +97,7 @@ Operation: TypeAlias = Callable[[Graph], Rewrites]
 
 
 @dataclass(frozen=True)
-class BisectEdge:
+class BisectEdge(Storable):
     """Put a node in the middle of an edge."""
 
     def __call__(self, graph: Graph) -> Rewrites:
@@ -105,7 +107,7 @@ class BisectEdge:
 
 
 @dataclass(frozen=True)
-class Detour:
+class Detour(Storable):
     """Lead an edge through a new node towards the outpost of one of its ends."""
 
     def __call__(self, graph: Graph) -> Rewrites:
@@ -114,7 +116,7 @@ class Detour:
 
 
 @dataclass(frozen=True)
-class AddNode:
+class AddNode(Storable):
     """Join a new leaf to a node that has fewer than ``max_degree`` edges.
 
     It is tried one step beyond each leaf, at each other node's centroid, and towards each node's outpost.
@@ -132,7 +134,7 @@ class AddNode:
 
 
 @dataclass(frozen=True)
-class RemoveLeaf:
+class RemoveLeaf(Storable):
     """Remove a leaf."""
 
     def __call__(self, graph: Graph) -> Rewrites:
@@ -140,7 +142,7 @@ class RemoveLeaf:
 
 
 @dataclass(frozen=True)
-class ContractEdge:
+class ContractEdge(Storable):
     """Merge the ends of an inner edge, unless that makes a node of more than ``max_degree`` edges."""
 
     max_degree: int | None = None
@@ -152,7 +154,7 @@ class ContractEdge:
 
 
 @dataclass(frozen=True)
-class SlideEdge:
+class SlideEdge(Storable):
     """Move one end of an edge to a neighbouring node that has fewer than ``max_degree`` edges."""
 
     max_degree: int | None = None
@@ -171,7 +173,7 @@ def tree_grammar(max_degree: int | None = None) -> list[Operation]:
 
 
 @dataclass(frozen=True)
-class ReverseStretch:
+class ReverseStretch(Storable):
     """Untangle a curve or a circle: cut two edges and rejoin the stretch between them the other way round."""
 
     def __call__(self, graph: Graph) -> Rewrites:
@@ -186,7 +188,7 @@ class ReverseStretch:
 
 
 @dataclass(frozen=True)
-class ReverseEnd:
+class ReverseEnd(Storable):
     """Untangle a curve: cut an edge and rejoin one part by its other end."""
 
     def __call__(self, graph: Graph) -> Rewrites:

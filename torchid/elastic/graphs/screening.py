@@ -39,7 +39,7 @@ def _rule(
     return rule
 
 
-class Candidates:
+class ScoredRewrites:
     """The valid rewrites of a graph of M nodes, padded to one number of slots.
 
     Attributes:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from torchid.elastic.assignment import assign, closeness, sum_by_owner
-from torchid.elastic.cloud import Rows
+from torchid.elastic.data import Rows
 from torchid.elastic.graphs.grammar import Graph, Operation
-from torchid.elastic.graphs.screening import Candidates
+from torchid.elastic.graphs.screening import ScoredRewrites
 from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
 
 # How many rivals of each kind a round fits: additions alone, with a rewiring, and with a removal.
@@ -111,7 +111,7 @@ class Search:
         _, adjacency, n_rewrites = rivals[int(alive)]
         return Stage(nodes[0], adjacency, n_rewrites, float(costs), matrix[0], near[0], owner[0])
 
-    def score(self, stage: Stage) -> tuple[Candidates, np.ndarray]:
+    def score(self, stage: Stage) -> tuple[ScoredRewrites, np.ndarray]:
         """All the rewrites that the grammar proposes, and the change in cost that each promises."""
         size, n_features = stage.nodes.shape
         nodes, owner, weights = stage.nodes.numpy(), stage.owner.numpy(), self.weights.numpy()
@@ -128,7 +128,7 @@ class Search:
         outposts[last >= 0] = points[order[last[last >= 0]]]
         graph = Graph(nodes, stage.adjacency, centroids, outposts[:-1])
 
-        candidates = Candidates(graph, [operation(graph) for operation in self.grammar], self.n_fixed)
+        candidates = ScoredRewrites(graph, [operation(graph) for operation in self.grammar], self.n_fixed)
         gains = closeness(self.rows, torch.from_numpy(candidates.positions)).sub_(stage.near).numpy()
         solve = ElasticMatrix([stage.matrix]).factorize(sums[:, -1] + self._anchors(size))
         inverse = solve(torch.from_numpy(np.eye(size))).numpy()
@@ -163,7 +163,7 @@ class Search:
         return stage
 
 
-def _plans(candidates: Candidates, changes: np.ndarray, n_added: int) -> list[list[int]]:
+def _plans(candidates: ScoredRewrites, changes: np.ndarray, n_added: int) -> list[list[int]]:
     """Promising sets of rewrites that share no site and add ``n_added`` nodes in all."""
     order, size = changes.argsort(kind="stable"), len(candidates.graph.nodes)
     growth, sites, change = candidates.growth[order], candidates.sites.tolist(), changes.tolist()

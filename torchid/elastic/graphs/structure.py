@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchid.elastic.energy import grouped
 from torchid.elastic.locator import Locator
-from torchid.memory import chunks, require
+from torchid.memory import check_memory, chunks
 
 _SAME_LENGTH, _SAME_PLACE = 1.5, 0.25
 
@@ -125,7 +125,7 @@ class Skeleton:
     def between(self, sources: Places, targets: Places) -> Tensor:
         """``(sources, targets)`` distances along the graph."""
         shape, device = (len(sources.edge), len(targets.edge)), self.nodes.device
-        require(8 * shape[0] * shape[1], f"A {shape[0]:,} x {shape[1]:,} matrix of distances", device)
+        check_memory(8 * shape[0] * shape[1], f"A {shape[0]:,} x {shape[1]:,} matrix of distances", device)
         result, between_nodes = self.nodes.new_empty(shape), self.between_nodes()
         for part in chunks(shape[0], 48 * (shape[1] + len(self.nodes)), device):
             some = Places(sources.edge[part], sources.position[part], sources.squared[part])

@@ -16,10 +16,11 @@ from torchid.elastic.maps.elastic_map import ElasticMap
 from torchid.inputs import ArrayLike, Output, as_labels, as_points, as_tensor, check_count, check_number
 from torchid.memory import budget, chunks
 from torchid.neighbors import search
+from torchid.state import Storable
 
 
 @dataclass
-class Coloring:
+class Coloring(Storable):
     """``(places,)`` values. A kNN estimate has an ``uncertainty``; for classes, values index ``classes``."""
 
     values: Any

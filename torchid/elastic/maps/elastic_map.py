@@ -15,7 +15,7 @@ from torch import Tensor
 from torchid.distributed import rank
 from torchid.elastic.base import ElasticEstimator
 from torchid.elastic.checks import check_modulus, check_nodes
-from torchid.elastic.cloud import Cloud
+from torchid.elastic.data import ScaledData
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Fit, Problem
 from torchid.elastic.locator import Locator
@@ -33,7 +33,7 @@ from torchid.inputs import (
     check_points,
     float_type,
 )
-from torchid.memory import require
+from torchid.memory import check_memory
 from torchid.sampling import Seed, make_generator
 
 Moduli = tuple[float, float]
@@ -71,6 +71,8 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
 
     See `ElasticEstimator` for the other attributes.
     """
+
+    _saved = "coordinates_ lattice_ schedule_"
 
     def __init__(
         self,
@@ -118,14 +120,14 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             (check_modulus(stretch, "lambda"), check_modulus(bend, "mu")) for stretch, bend in self.schedule
         ]
 
-    def _fit(self, cloud: Cloud, output: Output) -> None:
+    def _fit(self, cloud: ScaledData, output: Output) -> None:
         check_choice(self.solver, "solver", ("em", "gradient"))
         batch_size = check_count(self.batch_size, "batch_size")
         lattice = self.topology
         if not isinstance(lattice, Lattice):
             lattice = make_lattice(lattice, self.shape, self.border)
         stages, size = self._stages(lattice), lattice.n_nodes
-        require(120 * len(lattice.chart) * self.n_features_in_, f"A map of {size:,} nodes", cloud.device)
+        check_memory(120 * len(lattice.chart) * self.n_features_in_, f"A map of {size:,} nodes", cloud.device)
         # Stiffness means the same on any grid, so a fine map starts from coarser ones, which settle sooner.
         levels = [lattice]
         scalable = self.schedule is None and self.init is None and lattice.topology != "custom"
@@ -193,7 +195,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         if lattice.topology == "sphere" and not places.any(1).all():
             raise ValueError("Coordinates on a sphere are directions; X has a row of zeros.")
         nodes = self._nodes(places)
-        require(24 * len(places) * nodes.shape[1], "The points of the map", nodes.device)
+        check_memory(24 * len(places) * nodes.shape[1], "The points of the map", nodes.device)
         return Output.like(X)(lattice.at(nodes, places.to(nodes)).to(float_type(places.dtype)))
 
     def plot(self, X: ArrayLike | None = None, labels: ArrayLike | None = None, **options: Any) -> Any:

@@ -14,7 +14,8 @@ from torchid.elastic.energy import Springs, make_springs, primitive_stars
 from torchid.elastic.locator import Locator
 from torchid.elastic.projection import all_faces, interpolate
 from torchid.inputs import ArrayLike, check_choice, check_count, check_points
-from torchid.memory import chunk_rows, require
+from torchid.memory import check_memory, chunk_rows
+from torchid.state import Storable
 
 # For each topology: which axes close on themselves, and its length, area or volume for `Lattice.moduli`.
 # A closed or thin object has to bend just to follow the data, so it counts as larger, which makes it softer.
@@ -32,7 +33,7 @@ _STRETCH, _BEND = 1e-4, 1.5e-3
 
 
 @dataclass
-class Lattice:
+class Lattice(Storable):
     """The springs between a map's nodes, and a mesh with map coordinates at its vertices.
 
     The mesh of a grid is the grid cut open at its seams, whose nodes then appear twice, with ``border`` more
@@ -162,7 +163,7 @@ def make_lattice(topology: str, shape: int | tuple[int, ...], border: int = 0) -
         )
     band = 2 * math.prod(sizes) // max(sizes)
     n_bytes = math.prod(size + 2 * border for size in sizes) * (32 * band + 2000)
-    require(n_bytes, f"A {topology} of shape {shape}", torch.device("cpu"))
+    check_memory(n_bytes, f"A {topology} of shape {shape}", torch.device("cpu"))
     return _sphere(sizes[0]) if topology == "sphere" else _grid(topology, tuple(sizes), border)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchid.elastic.assignment import closeness, dual
 from torchid.elastic.base import ElasticEstimator
 from torchid.elastic.checks import check_nodes
-from torchid.elastic.cloud import Cloud, Rows
+from torchid.elastic.data import Rows, ScaledData
 from torchid.elastic.energy import make_springs
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
@@ -38,6 +38,8 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
     See `ElasticEstimator` for the other attributes.
     """
 
+    _saved = "labels_"
+
     def __init__(
         self,
         n_nodes: int = 8,
@@ -60,7 +62,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
     def _starts_in_span(self) -> bool:
         return self.init is None
 
-    def _fit(self, cloud: Cloud, output: Output) -> None:
+    def _fit(self, cloud: ScaledData, output: Output) -> None:
         size, edges = check_count(self.n_nodes, "n_nodes"), np.zeros((0, 2), dtype=np.int64)
         if cloud.n_points < size:
             raise ValueError(f"n_nodes={size} is more than the {cloud.n_points} rows of X.")

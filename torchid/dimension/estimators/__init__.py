@@ -1,0 +1,1 @@
+"""The published estimators, one file for each or for a close family."""

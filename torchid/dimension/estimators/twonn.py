@@ -1,0 +1,110 @@
+"""TWO-NN: the dimension from the ratio of each point's two nearest distances."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from sklearn.utils.validation import check_is_fitted
+
+from torchid.dimension.base import NeighborEstimator
+from torchid.dimension.intervals import (
+    effective_count,
+    gamma_interval,
+    line_fit_variance,
+    pareto_misfit,
+    pareto_pvalue,
+    pooled_design,
+)
+from torchid.dimension.ratios import line_fit, masked_count, masked_sum, ordered_ratios, ratio_statistic
+from torchid.dimension.ties import check_ties
+from torchid.distributed import Group
+from torchid.inputs import Output, as_tensor, check_choice, check_number
+from torchid.neighbors import Neighborhood
+
+
+class GoodnessOfFit(NamedTuple):
+    """The share of ratios that would have to move to match the Pareto law, and the test's p-value."""
+
+    distance: Any
+    pvalue: Any
+
+
+@dataclass(eq=False, repr=False)
+class TwoNN(NeighborEstimator):
+    """The dimension ``d`` for which ``mu = r_2 / r_1`` is Pareto(1, ``d``) (Facco et al., 2017).
+
+    Args:
+        method: ``"fit"`` is the slope of ``-log(1 - F(mu))`` on ``log mu``; ``"mle"`` is
+            ``(n - 1) / sum(log mu)``; ``"bayes"`` is the posterior mean ``(a + n) / (b + sum(log mu))``.
+        discard_fraction: the share of the largest ratios to set aside: by default 0.1 for ``"fit"`` and 0
+            otherwise. The likelihood treats them as censored, so that it stays unbiased.
+        prior: the shape ``a`` and rate ``b`` of the Gamma prior. The default is nearly flat in ``log d``.
+        confidence: the level of ``interval_``.
+
+    Attributes:
+        interval_: ``(..., 2)``. It covers sampling error, not the bias from curvature, edges or noise.
+        log_ratios_: ``(..., queries)`` values of ``log mu``, which count where ``valid_`` is true.
+
+    See `NeighborEstimator` for the other settings and attributes.
+    """
+
+    method: str = "fit"
+    _: KW_ONLY
+    discard_fraction: float | None = None
+    prior: tuple[float, float] = (0.001, 0.001)
+    confidence: float = 0.95
+
+    log_ratios_: Any = field(init=False)
+    valid_: Any = field(init=False)
+    discard_fraction_: float = field(init=False)
+
+    _saved = "interval_ log_ratios_ valid_ discard_fraction_"
+
+    def _ranks(self) -> tuple[int, int]:
+        check_choice(self.method, "method", ("fit", "mle", "bayes"))
+        return 2, 2
+
+    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
+        discard = 0.1 * (self.method == "fit") if self.discard_fraction is None else self.discard_fraction
+        discard = check_number(discard, "discard_fraction", 0, 1, allow_low=True)
+        check_ties("TwoNN", neighborhood.distances, neighborhood.valid, group)
+        log_mu = ratio_statistic(neighborhood.distances)
+        count = masked_count(log_mu, neighborhood.valid, group)
+        worth = effective_count(count, neighborhood.n_points, pooled_design(2))
+        if self.method == "fit":
+            dimension = centre = line_fit(log_mu, neighborhood.valid, discard, group)
+            shape = worth / line_fit_variance(discard)
+        else:
+            if discard:
+                x, _, kept = ordered_ratios(log_mu, neighborhood.valid, discard, group)
+                summed = x.sum(-1) + (count - kept) * x.amax(-1)
+            else:
+                kept, summed = count, masked_sum(log_mu, neighborhood.valid, group)
+            a, b = (check_number(p, "prior") for p in self.prior) if self.method == "bayes" else (0, 0)
+            dimension = (kept + (a or -1)) / (summed + b)
+            # The likelihood is tempered to the number of independent ratios that it is worth.
+            shape = a + kept * worth / count
+            centre = shape / (b + summed * worth / count)
+        return {
+            "dimension": dimension,
+            "interval": gamma_interval(centre, shape, self.confidence),
+            "log_ratios": log_mu,
+            "valid": neighborhood.valid,
+            "discard_fraction": discard,
+        }
+
+    def goodness_of_fit(self, process_group: Group = None) -> GoodnessOfFit:
+        """Test the ratios against one Pareto law, allowing for their correlation.
+
+        A small p-value with a ``distance`` above a few percent means that the dimension differs between
+        regions, or that the density varies between a point and its second neighbour.
+        """
+        check_is_fitted(self)
+        distance, pearson = pareto_misfit(as_tensor(self.log_ratios_), as_tensor(self.valid_), process_group)
+        output = Output.like(self.log_ratios_)
+        return GoodnessOfFit(output(distance), output(pareto_pvalue(pearson, as_tensor(self.dimension_))))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the ratios against the fitted line, and return the Axes."""
+        from torchid.plot.dimension import plot_line_fit
+
+        return plot_line_fit(self, ax)

@@ -1,0 +1,242 @@
+"""Quality criteria for any projection or embedding ``P`` of data ``X``, row for row.
+
+``X`` may have gaps (NaN). Residuals count observed entries only; for distances between rows, a gap holds its
+column's mean. Above ``max_points`` rows a criterion uses a random sample, the same one for every ``P``.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchid.elastic import ScaledData, principal_scores
+from torchid.inputs import ArrayLike, as_labels, as_points, check_choice, check_count
+from torchid.memory import check_memory, chunks
+from torchid.neighbors import search
+from torchid.sampling import Seed, make_generator
+
+_QDM_POINTS = 2000
+_NEIGHBOR_POINTS = 10_000
+
+
+def rms_distance(X: ArrayLike, P: ArrayLike) -> float:
+    """``sqrt(mean_i |x_i - p_i|^2)`` for ``(points, features)`` data and their projections in data space."""
+    return _rms(*_data_and_projection(X, P))
+
+
+def variance_explained(X: ArrayLike, P: ArrayLike) -> float:
+    """``1 - sum_i |x_i - p_i|^2 / sum_i |x_i - mean|^2``, for projections ``P`` in data space."""
+    data, projection = _data_and_projection(X, P)
+    return 1 - (_rms(data, projection) / _spread(data)) ** 2
+
+
+def qdm(
+    X: ArrayLike,
+    P: ArrayLike,
+    method: str = "pearson",
+    *,
+    max_points: int = _QDM_POINTS,
+    random_state: Seed = 0,
+) -> float:
+    """Quality of distance mapping: the correlation of distances in ``X`` and ``P`` on natural PCA pairs.
+
+    The first pair is the farthest one. Each next pair joins the point farthest from all chosen so far to the
+    nearest of them. ``method`` is "pearson" or "spearman".
+    """
+    check_choice(method, "method", ("pearson", "spearman"))
+    data, embedding = _data_and_projection(X, P)
+    data = _filled(data)
+    pairs = _natural_pairs(data, _shuffle(data, random_state)[: check_count(max_points, "max_points", 3)])
+    return _correlation(_lengths(data, pairs), _lengths(embedding, pairs), method)
+
+
+def qnp(
+    X: ArrayLike, P: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
+) -> float:
+    """Quality of neighbourhood preservation: the share of ``k`` neighbours in ``X`` that ``P`` keeps.
+
+    Sampled points look for their neighbours among all points.
+    """
+    data, embedding = _data_and_projection(X, P)
+    order = _shuffle(data, random_state)
+    rows = order[: check_count(max_points, "max_points")]
+    return _overlap(_neighbors(_filled(data), k, order, rows), _neighbors(embedding, k, order, rows))
+
+
+def qgc(
+    P: ArrayLike, labels: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
+) -> dict[Any, float]:
+    """Quality of group compactness: for each label, the share of its points' neighbours that have it.
+
+    The sample takes equally from all labels, so that a rare one is scored in full. ``qgc(X, labels)`` gives
+    the values before projection.
+    """
+    points = _filled(as_points(P, allow_nan=True, name="P"))
+    order = _shuffle(points, random_state)
+    return _compactness(points, labels, k, order, check_count(max_points, "max_points"))
+
+
+def quality_table(
+    X: ArrayLike,
+    projections: Mapping[str, ArrayLike],
+    labels: ArrayLike | None = None,
+    k: int = 5,
+    components: Iterable[int] = (1, 2, 3, 4, 5, 10),
+    *,
+    random_state: Seed = 0,
+) -> Any:
+    """A data frame of all criteria (rows) for the named projections and for PCA (columns "PC1", "PC2", ...).
+
+    Numbers of ``components`` that the data don't have are left out. An embedding that is not as wide as ``X``
+    has no residual: its RMS distance and variance explained are NaN.
+    """
+    import pandas as pd
+
+    if not isinstance(projections, Mapping):
+        raise TypeError('projections must map names to arrays, as in {"elastic map": emap.project(X)}.')
+    data = as_points(X, allow_nan=True)
+    filled, spread, order = _filled(data), _spread(data), _shuffle(data, random_state)
+    embeddings = {name: _projection(P, data, name) for name, P in projections.items()}
+    residuals = {name: _rms(data, P) for name, P in embeddings.items() if P.shape == data.shape}
+    counts = [n for n in components if check_count(n, "components") <= min(len(data) - 1, data.shape[1])]
+    if counts:
+        cloud = ScaledData(filled)
+        (scores, axes, _), mean = principal_scores(cloud, max(counts)), cloud.centre
+        for n in counts:
+            embeddings[f"PC{n}"] = scores[:, :n].contiguous()
+            residuals[f"PC{n}"] = _rms(data, torch.addmm(mean, scores[:, :n], axes[:n]))
+
+    pairs, rows = _natural_pairs(filled, order[:_QDM_POINTS]), order[:_NEIGHBOR_POINTS]
+    lengths, neighbors = _lengths(filled, pairs), _neighbors(filled, k, order, rows)
+    table = {}
+    for name, P in embeddings.items():
+        rms, mapped = residuals.get(name, math.nan), _lengths(P, pairs)
+        groups = {} if labels is None else _compactness(P, labels, k, order, _NEIGHBOR_POINTS)
+        table[name] = {
+            "RMS distance": rms,
+            "variance explained": 1 - (rms / spread) ** 2,
+            "QDM Pearson": _correlation(lengths, mapped, "pearson"),
+            "QDM Spearman": _correlation(lengths, mapped, "spearman"),
+            "QNP": _overlap(neighbors, _neighbors(P, k, order, rows)),
+            **{f"QGC {label}": value for label, value in groups.items()},
+        }
+    return pd.DataFrame(table)
+
+
+def _data_and_projection(X: ArrayLike, P: ArrayLike) -> tuple[Tensor, Tensor]:
+    data = as_points(X, allow_nan=True)
+    return data, _projection(P, data, "P")
+
+
+def _projection(P: ArrayLike, data: Tensor, name: str) -> Tensor:
+    projection = as_points(P, device=data.device, name=name)
+    if len(projection) != len(data):
+        raise ValueError(f"{name} must have one row for each of the {len(data)} of X; got {len(projection)}.")
+    return projection
+
+
+def _parts(points: Tensor) -> list[slice]:
+    return chunks(len(points), 24 * points.shape[1], points.device)
+
+
+def _column_means(data: Tensor) -> Tensor:
+    sums = torch.stack([data[part].double().nansum(0) for part in _parts(data)]).sum(0)
+    return sums / torch.stack([data[part].isfinite().sum(0) for part in _parts(data)]).sum(0).clamp_min(1)
+
+
+def _filled(data: Tensor) -> Tensor:
+    return data.where(data.isfinite(), _column_means(data).to(data)) if data.sum().isnan() else data
+
+
+def _rms(data: Tensor, projection: Tensor) -> float:
+    if projection.shape != data.shape:
+        raise ValueError(
+            f"A residual needs projections in data space, with {data.shape[1]} features like X; P has "
+            f"{projection.shape[1]}. Use project(X), or inverse_transform of the embedding."
+        )
+    squares = sum((data[part].double() - projection[part]).square_().nansum() for part in _parts(data))
+    return math.sqrt(squares / len(data))
+
+
+def _spread(data: Tensor) -> float:
+    """The RMS distance to the mean."""
+    means = _column_means(data)
+    spread = _rms(data, means.expand_as(data))
+    if spread <= 1e-14 * float(means.norm()):
+        raise ValueError(f"All {len(data)} rows of X are equal, so it has no variance to explain.")
+    return spread
+
+
+def _shuffle(points: Tensor, random_state: Seed) -> Tensor:
+    """A random order of the rows, the same on every device."""
+    generator = make_generator(random_state, torch.device("cpu"))
+    return torch.randperm(len(points), generator=generator, device=generator.device).to(points.device)
+
+
+def _natural_pairs(points: Tensor, rows: Tensor) -> Tensor:
+    """The ``(2, rows - 1)`` natural PCA pairs among the given rows."""
+    if len(rows) < 3:
+        raise ValueError(f"QDM needs at least 3 rows; got {len(rows)}.")
+    check_memory(16 * len(rows) ** 2, f"QDM on {len(rows):,} points", torch.device("cpu"))
+    sample = points[rows].double()
+    sample -= sample.mean(0)
+    # Each choice depends on the last, which suits the host.
+    apart = torch.cdist(sample, sample).cpu().numpy()
+    newest = int(apart.max(1).argmax())
+    gap, nearest, pairs = np.full(len(rows), np.inf), np.zeros(len(rows), int), []
+    for _ in range(len(rows) - 1):
+        nearest[apart[newest] < gap] = newest
+        np.minimum(gap, apart[newest], out=gap)
+        gap[newest] = -1
+        newest = int(gap.argmax())
+        pairs.append((newest, int(nearest[newest])))
+    return rows[torch.tensor(pairs, device=rows.device).T]
+
+
+def _lengths(points: Tensor, pairs: Tensor) -> np.ndarray:
+    return (points[pairs[0]].double() - points[pairs[1]]).norm(dim=1).cpu().numpy()
+
+
+def _correlation(before: np.ndarray, after: np.ndarray, method: str) -> float:
+    from scipy.stats import rankdata
+
+    for name, lengths in (("X", before), ("P", after)):
+        if np.ptp(lengths) <= 1e-12 * lengths.max():
+            raise ValueError(f"QDM is undefined: the natural pairs are all equally far apart in {name}.")
+    if method == "spearman":
+        before, after = rankdata(before), rankdata(after)
+    return float(np.corrcoef(before, after)[0, 1])
+
+
+def _neighbors(points: Tensor, k: int, order: Tensor, rows: Tensor) -> Tensor:
+    """The ``(rows, k)`` neighbours of the given rows, with ties settled by ``order``.
+
+    A map sends many points to one place. Settled by row number, those ties would favour data sorted by class.
+    """
+    if check_count(k, "k") >= len(points):
+        raise ValueError(f"k={k} neighbours need at least {k + 1} rows; got {len(points)}.")
+    return order[search(points[order], k, rows=order.argsort()[rows])[1]]
+
+
+def _overlap(before: Tensor, after: Tensor) -> float:
+    both = torch.cat([before, after], 1).sort(1).values
+    return int((both[:, 1:] == both[:, :-1]).sum()) / before.numel()
+
+
+def _compactness(
+    points: Tensor, labels: ArrayLike, k: int, order: Tensor, max_points: int
+) -> dict[Any, float]:
+    classes, codes = as_labels(labels, len(points), points.device)
+    if not classes:
+        raise ValueError("labels must name the class of at least one row; all are missing.")
+    grouped = order[codes[order].argsort(stable=True)]
+    sorted_codes = codes[grouped]
+    place = torch.arange(len(points), device=points.device) - torch.searchsorted(sorted_codes, sorted_codes)
+    grouped, place = grouped[sorted_codes >= 0], place[sorted_codes >= 0]
+    rows = grouped[place.argsort(stable=True)[: max(max_points, len(classes))]]
+    own = codes[rows, None].expand(-1, check_count(k, "k"))
+    hits = own[codes[_neighbors(points, k, order, rows)] == own].bincount(minlength=len(classes))
+    return dict(zip(classes, (hits.double() / own.flatten().bincount()).tolist(), strict=True))

@@ -1,0 +1,58 @@
+"""The back end for small clouds: one plain product, where rounding would cost more than it saves."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchid.memory import chunks
+from torchid.neighbors.backends.proposal import Proposal, Proposer
+from torchid.neighbors.select import smallest, smallest_coarsely
+from torchid.numerics import full_float32
+
+_CENTRE_SAMPLE = 16
+
+
+class Gram(Proposer):
+    """Proposes by ``|x|^2 + |y|^2 - 2 x . y`` about a centre of the points."""
+
+    def __init__(self, points: Tensor, mask: Tensor | None) -> None:
+        self._points, self._mask = points, mask
+        # No TF32 setting reaches float64.
+        self._dtype = torch.float32 if points.is_cpu and full_float32() else torch.float64
+        step = max(1, points.shape[1] // _CENTRE_SAMPLE)
+        if mask is None:
+            self._origin = points[:, ::step].mean(1, keepdim=True)
+        else:
+            self._origin = points[:, ::step].where(mask[:, ::step, None], math.nan).nanmean(1, keepdim=True)
+        self._origin = self._origin.to(torch.promote_types(points.dtype, self._dtype))
+        self._centred, self._squares = self._place(points)
+
+    def _place(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        centred = (points - self._origin).to(self._dtype)
+        return centred, torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square_()
+
+    def spares(self, k: int) -> int:
+        return k // 16 + 1 + self._points.shape[-1] // 1000
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        centred, across = self._centred, self._squares.mT
+        n_clouds, n_points, n_features = centred.shape
+        asking, squares = (centred, self._squares) if queries is self._points else self._place(queries)
+        if self._mask is not None:
+            across = across.masked_fill(~self._mask[:, None], math.inf)
+        # A score is off by at most error (|x| + |y|)^2, twice the textbook bound, which also covers the
+        # centring. For a point nearer than sqrt(score), that is below error (8 |x|^2 + 2 score).
+        limits = torch.finfo(self._dtype)
+        error = (n_features + 8) * limits.eps
+        # Beyond a 16th of the largest number a sum may overflow. The slack then does too, and no floor holds.
+        slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
+        select = smallest_coarsely if centred.is_cpu and self._dtype == torch.float32 else smallest
+        for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device):
+            scores = (squares[:, rows] + across).baddbmm_(asking[:, rows], centred.mT, alpha=-2)
+            if count > n_points:
+                scores = torch.nn.functional.pad(scores, (0, 1), value=math.inf)
+            scores, indices = select(scores, count)
+            floors = slack[:, rows].add(scores.clamp_max(limits.max / 16), alpha=1 - 2 * error)
+            yield Proposal(rows, indices, floors.clamp_min_(0).sqrt_())

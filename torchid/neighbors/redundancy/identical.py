@@ -1,0 +1,56 @@
+"""Rows that are exactly equal, found without a search."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchid.memory import chunks
+from torchid.numerics import as_words, take_rows
+
+_GLANCE_ROWS, _GLANCE_COLUMNS = 2**15, 8
+
+
+def worth_hashing(points: Tensor) -> bool:
+    """Whether to look for equal rows before a search: if it is large, or a few columns show some."""
+    if points.shape[1] > _GLANCE_ROWS or not points.is_cpu:
+        return points.shape[1] > _GLANCE_ROWS
+    sums = points[..., :: max(1, points.shape[2] // _GLANCE_COLUMNS)].sum(-1, dtype=torch.float64)
+    return not np.diff(np.sort(sums.numpy())).all()
+
+
+def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For ``(batch, points, features)``: each row's first copy, and how many copies precede it.
+
+    Masked rows equal no other. Rows are grouped by a hash and then compared, so a collision can hide a copy
+    but never invent one.
+    """
+    n_clouds, n_points, n_features = points.shape
+    device = points.device
+    parts = chunks(n_points, 32 * n_clouds * n_features, device)
+    generator = torch.Generator(device).manual_seed(0)
+    weights = torch.randint(2**62, (2 * n_features,), generator=generator, device=device)
+    hashes = torch.empty(n_clouds, n_points, dtype=torch.int64, device=device)
+    for rows in parts:
+        # Adding 0 turns -0.0 into 0.0.
+        block = points[:, rows] + 0 if points.is_floating_point() else points[:, rows]
+        words = as_words(block).view(*hashes[:, rows].shape, -1)
+        hashes[:, rows] = (words * weights[: words.shape[-1]]).sum(-1)
+    position = torch.arange(n_points, device=device).expand(n_clouds, -1)
+    if mask is not None:
+        hashes = hashes.where(mask.to(device), position)
+
+    hashes, order = hashes.sort(dim=1, stable=True)
+    repeats = torch.zeros_like(hashes, dtype=torch.bool)
+    repeats[:, 1:] = hashes[:, 1:] == hashes[:, :-1]
+    if bool(repeats.any()):
+        previous = order.roll(1, 1)
+        for rows in parts:
+            repeats[:, rows] &= (
+                take_rows(points, order[:, rows]) == take_rows(points, previous[:, rows])
+            ).all(-1)
+        if mask is not None:
+            present = mask.to(device).gather(1, order)
+            repeats &= present & present.roll(1, 1)
+    start = position.masked_fill(repeats, 0).cummax(1).values
+    first = torch.empty_like(order).scatter_(1, order, order.gather(1, start))
+    return first, torch.empty_like(order).scatter_(1, order, position - start)

@@ -1,0 +1,32 @@
+"""The one test of a far-out row."""
+
+import torch
+from torch import Tensor
+
+from torchid.distributed import Group, gather_rows
+
+BULK_SHARE = 0.95
+"""The share of the rows that sets the scale. A larger group, however remote, is part of the data."""
+OUTLIER_RATIO = 5.0
+"""At this multiple of that scale, one row in 25 would hold more of a sum of squares than all the others."""
+
+
+def outlier_radius(sizes: Tensor, weights: Tensor | None = None, group: Group = None) -> Tensor:
+    """The size beyond which a row is far out: `OUTLIER_RATIO` times the `BULK_SHARE` quantile.
+
+    ``(..., rows) -> (..., 1)``, for sizes that are not negative, such as distances from a centre.
+    ``weights`` may be a mask. Where the bulk has no extent nothing is far out, and the radius is inf.
+    """
+    weights = torch.ones_like(sizes) if weights is None else weights.to(sizes)
+    ordered, order = gather_rows(sizes.where(weights > 0, torch.inf), group).sort(-1)
+    held = gather_rows(weights, group).gather(-1, order).cumsum(-1, dtype=torch.float64)
+    # Rounding down leaves the largest of even a few rows out of the scale that judges it.
+    place = (held <= (BULK_SHARE + 1e-9) * held[..., -1:]).sum(-1, keepdim=True).sub_(1).clamp_min_(0)
+    scale = ordered.gather(-1, place)
+    return (OUTLIER_RATIO * scale).where(scale > 0, torch.inf)
+
+
+def inlier_mask(sizes: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
+    """Which of the ``(..., rows)`` in ``mask`` lie within the `outlier_radius`."""
+    inside = sizes <= outlier_radius(sizes, mask, group)
+    return inside if mask is None else inside & mask

@@ -1,0 +1,105 @@
+"""Principal components: all of them through the smaller Gram matrix, or the first few in a few passes."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+# cuSOLVER takes a workspace for each matrix of a batch, and refuses about 32,000 of them.
+_MOST_MATRICES = 2048
+# Block Lanczos with these converges on any spectrum in which the leading axes are distinct enough to matter.
+_PASSES, _SPARE_AXES = 10, 5
+# Up to this many features, one pass for the whole covariance is cheaper than those passes.
+_DENSE_FEATURES = 400
+# In a float64 Gram matrix, eigenvalues this far below the largest are rounding error.
+_ROUNDING = 1e-14
+
+
+def eigenvalues(matrices: Tensor) -> Tensor:
+    """``(..., n)`` eigenvalues of symmetric ``(..., n, n)`` matrices, largest first."""
+    parts = matrices.reshape(-1, *matrices.shape[-2:]).split(_MOST_MATRICES)
+    return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(matrices.shape[:-1]).flip(-1)
+
+
+def smaller_gram(rows: Tensor) -> Tensor:
+    """The inner products of the columns or of the rows, whichever are fewer. Their eigenvalues agree."""
+    return rows.mT @ rows if rows.shape[-1] < rows.shape[-2] else rows @ rows.mT
+
+
+class PrincipalComponents:
+    """The components of centred ``(..., rows, features)`` values, which ``blocks`` yields in chunks.
+
+    Rows that are fewer than their features (``wide``) are held at once.
+
+    Attributes
+    ----------
+    squares : Tensor of shape (..., components)
+        The sum of the squared scores on each component, largest first.
+    rank : int
+        The most components of any cloud that stand above rounding error.
+    """
+
+    def __init__(self, blocks: Callable[[], Iterable[Tensor]], wide: bool) -> None:
+        self._blocks, self._rows = blocks, None
+        if wide:
+            parts = list(blocks())
+            self._rows = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+        factors = blocks() if self._rows is None else [self._rows.mT]
+        squares, vectors = torch.linalg.eigh(sum(part.mT @ part for part in factors))
+        self.squares, self._vectors = squares.flip(-1), vectors.flip(-1)
+        self.rank = int((self.squares > _ROUNDING * self.squares[..., :1]).sum(-1).max())
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "PrincipalComponents":
+        """The components of centred rows that are in memory."""
+        return cls(lambda: [rows], rows.shape[-1] > rows.shape[-2])
+
+    def whitened(self, count: int) -> Tensor:
+        """``(..., rows, count)`` scores on the first components, each with a sum of squares of 1."""
+        if self._rows is not None:
+            return self._vectors[..., :count]
+        whitening = self._scaled_vectors(count)
+        return torch.cat([part @ whitening for part in self._blocks()], -2)
+
+    def scores(self, count: int) -> Tensor:
+        """``(..., rows, count)`` coordinates of the rows along the first components."""
+        return self.whitened(count) * self.squares[..., None, :count].sqrt()
+
+    def transform(self, points: Tensor) -> Tensor:
+        """``(..., points, features) -> (..., points, rank)``, by projection."""
+        if self._rows is None:
+            return points @ self._vectors[..., : self.rank]
+        return points @ self._rows.mT @ self._scaled_vectors(self.rank)
+
+    def inverse_transform(self, scores: Tensor) -> Tensor:
+        """``(..., points, count) -> (..., points, features)``, from scores on the first components."""
+        if self._rows is None:
+            return scores @ self._vectors[..., : scores.shape[-1]].mT
+        return scores @ self._scaled_vectors(scores.shape[-1]).mT @ self._rows
+
+    def _scaled_vectors(self, count: int) -> Tensor:
+        return self._vectors[..., :count] * self.squares[..., None, :count].abs().rsqrt()
+
+
+def leading_axes(
+    covariance: Callable[[Tensor | None], Tensor], n_features: int, n_axes: int
+) -> tuple[Tensor, Tensor]:
+    """The first ``(axes,)`` variances and unit ``(axes, features)`` directions, in float64 on the host.
+
+    ``covariance`` gives that matrix times ``(features, n)`` host vectors, or for ``None`` the matrix itself,
+    so the rows may be streamed, sparse or spread over ranks. The passes start from fixed vectors.
+    """
+    width = n_axes + _SPARE_AXES
+    if n_features <= max(_DENSE_FEATURES, _PASSES * width):
+        variances, vectors = torch.linalg.eigh(covariance(None))
+    else:
+        start = torch.arange(1, n_features * width + 1, device="cpu").double().square().sin()
+        basis = torch.linalg.qr(start.view(n_features, width)).Q
+        images = [covariance(basis)]
+        for _ in range(_PASSES - 1):
+            fresh = torch.linalg.qr(torch.cat([basis, images[-1]], 1)).Q[:, -width:]
+            basis = torch.cat([basis, fresh], 1)
+            images.append(covariance(fresh))
+        variances, vectors = torch.linalg.eigh(basis.mT @ torch.cat(images, 1))
+        vectors = basis @ vectors
+    return variances.flip(0)[:n_axes], vectors.mT.flip(0)[:n_axes]
