@@ -102,6 +102,16 @@ def test_results_are_replaced_only_when_asked(run, tmp_path):
     assert {file.name for file in out.iterdir()} == {"report.html", "points.csv", "summary.json", "tree.png"}
 
 
+@pytest.mark.parametrize("given", ["out/points.csv", "out/../out/points.csv", "link.csv"])
+def test_the_input_is_never_replaced(run, tmp_path, given):
+    (tmp_path / "out").mkdir()
+    np.savetxt(path := tmp_path / "out" / "points.csv", PLANE, delimiter=",")
+    (tmp_path / "link.csv").symlink_to(path)
+    before = path.read_bytes()
+    status, _, err = run("estimate", tmp_path / given, "--out", tmp_path / "out", "--overwrite")
+    assert (status, "would replace the input" in err, path.read_bytes()) == (1, True, before)
+
+
 def test_an_interrupted_write_leaves_the_old_results(run, results, monkeypatch):
     def interrupt(*args, **options):
         raise KeyboardInterrupt

@@ -17,9 +17,8 @@ def run(args: Namespace) -> int:
     many = len(args.files) > 1
     folders = output.folders(args.out, args.files)
     try:
-        if args.out and not args.overwrite:
-            output.refuse_existing([args.out, *folders])
         if args.out:
+            output.check_targets([args.out, *folders], args.files, args.overwrite)
             args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         _complain(args.out, error)

@@ -26,13 +26,16 @@ def folders(out: Path | None, files: Sequence[Path]) -> list[Any]:
     return [out / name for name in names]
 
 
-def refuse_existing(folders: Sequence[Path]) -> None:
-    """Raise if a folder holds results already."""
-    for path in (folder / name for folder in folders for name in _RESULTS):
-        if path.exists():
-            raise FileExistsError(
-                f"{path} exists. Pass --overwrite to replace the results, or another --out."
-            )
+def check_targets(folders: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    """Raise if a result would replace an input, under any of its names, or an earlier result unasked."""
+    taken = [path for folder in folders for name in _RESULTS if (path := folder / name).exists()]
+    for path in taken:
+        if any(given.exists() and given.samefile(path) for given in inputs):
+            raise FileExistsError(f"The results would replace the input {path}. Pass another --out.")
+    if taken and not overwrite:
+        raise FileExistsError(
+            f"{taken[0]} exists. Pass --overwrite to replace the results, or another --out."
+        )
 
 
 def to_json(summary: Any) -> str:
