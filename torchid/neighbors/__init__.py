@@ -2,8 +2,8 @@
 
 from torchid.neighbors.api import Neighbors, count_points, knn, open_cloud
 from torchid.neighbors.cloud import Cloud, search
-from torchid.neighbors.neighborhood import Neighborhood, find_neighborhood
-from torchid.neighbors.redundancy.identical import identical_rows
+from torchid.neighbors.neighborhood import Neighborhood, TooFewPointsError, find_neighborhood
+from torchid.neighbors.redundancy.identical import count_copies, identical_rows
 from torchid.neighbors.redundancy.merging import merge_copies, roots, without_identical
 from torchid.neighbors.space import Space, take_points
 
@@ -12,6 +12,8 @@ __all__ = [
     "Neighborhood",
     "Neighbors",
     "Space",
+    "TooFewPointsError",
+    "count_copies",
     "count_points",
     "find_neighborhood",
     "identical_rows",

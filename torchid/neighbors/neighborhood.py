@@ -3,19 +3,26 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchid.distributed import Group, all_reduce_sum, gather_objects, gather_rows, raise_on_all_ranks
-from torchid.inputs import ArrayLike, Device, as_tensor, check_count
+from torchid.inputs import ArrayLike, Device, as_labels, as_tensor, check_count
 from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.redundancy.merging import merge_copies, roots, without_identical
+from torchid.neighbors.redundancy.merging import merge_copies, roots, without_copies, without_identical
 from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
 # Near-copies of rows that were not sampled go unseen; below this share they move no estimate measurably.
 _HARMLESS_SHARE = 0.005
+
+
+class TooFewPointsError(ValueError):
+    """Some clouds have too few distinct rows. ``short``, of shape ``(batch,)``, is true for those."""
+
+    short: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +51,7 @@ class Neighborhood:
     kept: Tensor | None
     n_points: Tensor
     n_duplicates: Tensor
+    notes: list[str]
     group: Group = None
 
     def cloud(self) -> tuple[Cloud, Tensor]:
@@ -72,6 +80,8 @@ def find_neighborhood(
     metric: str = "euclidean",
     period: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    merge_repeats: bool = True,
     device: Device = None,
     min_k: int | None = None,
     max_queries: int | None = None,
@@ -92,6 +102,7 @@ def find_neighborhood(
                 "These Neighbors belong to separate query points; pass those of the data itself."
             )
     if known is not None:
+        _check_space(known, metric, period)
         X, metric, period = known.points, known.metric, known.space.period
         if mask is None:
             mask = known.mask
@@ -121,6 +132,17 @@ def find_neighborhood(
     )
     if found is None and metric != "precomputed":
         cloud, original = without_identical(cloud, original, always=sampled)
+    if groups is not None:
+        labels = as_labels(
+            np.ravel(groups.cpu() if isinstance(groups, Tensor) else groups), original.numel(), cloud.device
+        )[1].view_as(original)
+        present = cloud.present(everyone) & (labels >= 0)
+        firsts = original.new_full((n_clouds, int(labels.max()) + 2), cloud.size)
+        firsts = firsts.scatter_reduce(1, labels + 1, original.where(present, cloud.size), "amin").gather(
+            1, labels + 1
+        )
+        original = firsts.where(present, original)
+        cloud = without_copies(cloud, original)
     rows = everyone
     if sampled and max_queries is not None:
         rows = _sample(cloud, max_queries, generator)
@@ -169,6 +191,9 @@ def find_neighborhood(
         kept,
         shaped(n_points),
         shaped(n_input - n_points),
+        [f"Duplicates: {merged:,} of {int(n_input.sum()):,} rows were merged into others."]
+        if (merged := int((n_input - n_points).sum()))
+        else [],
         process_group,
     )
 
@@ -179,11 +204,25 @@ def _check_enough(n_points: Tensor, n_input: Tensor, k: int) -> int:
         cloud = int(n_points.argmin())
         name = f"cloud {cloud}" if len(n_points) > 1 else "X"
         distinct = "" if n_points is n_input else f", of which {fewest} distinct"
-        raise ValueError(
+        error = TooFewPointsError(
             f"{k} neighbours need at least {k + 1} distinct rows, but {name} has "
             f"n_samples={int(n_input[cloud])}{distinct}."
         )
+        error.short = n_points <= k
+        raise error
     return fewest
+
+
+def _check_space(known: Neighbors, metric: str, period: ArrayLike | None) -> None:
+    """Refuse neighbours that were found in another space than a setting asks for."""
+    if metric not in ("euclidean", known.metric):
+        raise ValueError(
+            f"metric={metric!r} was asked for, but these Neighbors have metric={known.metric!r}."
+        )
+    if period is not None and Space.checked(known.metric, period, known.points.shape[-1]) != known.space:
+        raise ValueError(
+            f"period={period!r} was asked for, but these Neighbors have period={known.space.period}."
+        )
 
 
 def _sample(cloud: Cloud, n_queries: int, generator: torch.Generator | None) -> Tensor:

@@ -20,7 +20,24 @@ _LOWEST = 0.01
 
 
 class MemoryQueue(nn.Module):
-    """The latest ``size`` points that a layer saw in training mode. They are part of its ``state_dict``."""
+    """The latest ``size`` points that a layer saw in training mode. They are part of its ``state_dict``.
+
+    Parameters
+    ----------
+    size : int
+        How many points to hold.
+    n_features : int
+        Their number of features.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.nn import IntrinsicDimension, MemoryQueue
+    >>> layer = IntrinsicDimension(queue=MemoryQueue(512, 3))
+    >>> values = [layer(batch) for batch in torch.randn(16, 32, 3)]
+    >>> round(float(values[-1]))
+    3
+    """
 
     points: Tensor
     filled: Tensor
@@ -32,7 +49,7 @@ class MemoryQueue(nn.Module):
         self.register_buffer("points", torch.zeros(size, n_features))
         self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
 
-    def behind(self, Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _behind(self, Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The batch followed by the queue, detached, and which of those rows are real."""
         if Z.shape[1:] != self.points.shape[1:]:
             raise ValueError(
@@ -41,8 +58,8 @@ class MemoryQueue(nn.Module):
         real = self.filled.new_ones(len(Z)) if mask is None else mask
         return torch.cat([Z.detach(), self.points.to(Z.dtype)]), torch.cat([real, self.filled])
 
-    def keep(self, points: Tensor, real: Tensor) -> None:
-        """Hold the first real rows of what `behind` returned."""
+    def _keep(self, points: Tensor, real: Tensor) -> None:
+        """Hold the first real rows of what `_behind` returned."""
         newest = (~real).byte().argsort(stable=True)[: len(self.points)]
         self.points.copy_(points[newest])
         self.filled.copy_(real[newest])
@@ -55,12 +72,25 @@ class IntrinsicDimension(nn.Module):
     A collapsed cloud uses the neighbours that it has, and reads 0 with fewer than three distinct points.
     The choice of neighbours carries no gradient.
 
-    Args:
-        k: neighbours per point.
-        pointwise: return each point's own estimate, ``(..., points)``; 0 for masked points.
-        queue: take the neighbours from the batch and these earlier points, all detached.
-        floor: a point whose nearest neighbour is closer than this share of the mean ``r_k`` has its gradient
-            damped, so that none grows past ``1 / floor`` times the usual one. Values are not affected.
+    Parameters
+    ----------
+    k : int, default=10
+        Neighbours per point.
+    pointwise : bool, default=False
+        Return each point's own estimate, ``(..., points)``; 0 for masked points.
+    queue : MemoryQueue, optional
+        Take the neighbours from the batch and these earlier points, all detached.
+    floor : float, default=0.01
+        A point whose nearest neighbour is closer than this share of the mean ``r_k`` has its gradient damped,
+        so that none grows past ``1 / floor`` times the usual one. Values are not affected.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.nn import IntrinsicDimension
+    >>> Z = torch.randn(500, 3) @ torch.randn(3, 16)
+    >>> round(float(IntrinsicDimension()(Z)))
+    3
     """
 
     def __init__(
@@ -80,12 +110,22 @@ class IntrinsicDimension(nn.Module):
     ) -> Tensor:
         """Estimate the dimension.
 
-        Args:
-            Z: ``(..., points, features)``.
-            mask: ``(..., points)``, false on padding.
-            reference: ``(..., others, features)`` to take the neighbours from instead of ``Z``; detached.
-            process_group: ``Z`` holds this rank's rows of one cloud. Every rank gets the pooled value for all
-                rows, with a gradient that DistributedDataParallel averages to the single-process one.
+        Parameters
+        ----------
+        Z : Tensor of shape (..., points, features)
+            The clouds.
+        mask : Tensor of shape (..., points), optional
+            False on padding.
+        reference : Tensor of shape (others, features) or (..., others, features), optional
+            Points to take the neighbours from instead of ``Z``; detached.
+        process_group : ProcessGroup, optional
+            ``Z`` holds this rank's rows of one cloud. Every rank gets the pooled value for all rows, with a
+            gradient that DistributedDataParallel averages to the single-process one.
+
+        Returns
+        -------
+        Tensor of shape (...), or (..., points) if pointwise
+            The dimension.
         """
         if process_group is None:
             Z, mask, own = *_checked(Z, mask), slice(None)
@@ -96,10 +136,10 @@ class IntrinsicDimension(nn.Module):
                 Z, mask, None if reference is None else _checked_reference(reference, Z), None
             )
         elif reference is None:
-            points, real = self.queue.behind(Z, mask)
+            points, real = self.queue._behind(Z, mask)
             dimension = self._estimate(Z, mask, points, real)
             if self.training:
-                self.queue.keep(points, real)
+                self.queue._keep(points, real)
         else:
             raise ValueError("A layer with a queue takes its neighbours from there, not from a reference.")
         return dimension[..., own] if self.pointwise else dimension
@@ -138,6 +178,7 @@ class IntrinsicDimension(nn.Module):
         return n_ratios.mean(-1) * pooled_dimension(statistic, 1)
 
     def extra_repr(self) -> str:
+        """The settings, for printing."""
         return f"k={self.k}, pointwise={self.pointwise}"
 
 
@@ -154,7 +195,28 @@ class DimensionLoss(nn.Module):
     None        "up"       ``-log d``
     ==========  =========  ==================================
 
-    The other settings, and the arguments of a call, are those of `IntrinsicDimension`.
+    Parameters
+    ----------
+    target : float, optional
+        The dimension to aim for.
+    direction : {None, "up", "down"}, default=None
+        Push one way only.
+    k : int, default=10
+        Neighbours per point.
+    queue : MemoryQueue, optional
+        Take the neighbours from the batch and these earlier points, all detached.
+    floor : float, default=0.01
+        A point whose nearest neighbour is closer than this share of the mean ``r_k`` has its gradient damped,
+        so that none grows past ``1 / floor`` times the usual one. Values are not affected.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.nn import DimensionLoss
+    >>> Z = torch.randn(256, 8, requires_grad=True)
+    >>> DimensionLoss(target=3)(Z).backward()
+    >>> Z.grad.shape
+    torch.Size([256, 8])
     """
 
     def __init__(
@@ -180,6 +242,25 @@ class DimensionLoss(nn.Module):
         reference: Tensor | None = None,
         process_group: Group = None,
     ) -> Tensor:
+        """Compute the loss.
+
+        Parameters
+        ----------
+        Z : Tensor of shape (..., points, features)
+            The clouds.
+        mask : Tensor of shape (..., points), optional
+            False on padding.
+        reference : Tensor of shape (others, features) or (..., others, features), optional
+            Points to take the neighbours from instead of ``Z``; detached.
+        process_group : ProcessGroup, optional
+            ``Z`` holds this rank's rows of one cloud. Every rank gets the pooled value for all rows, with a
+            gradient that DistributedDataParallel averages to the single-process one.
+
+        Returns
+        -------
+        Tensor
+            A scalar.
+        """
         excess = self.dimension(Z, mask, reference, process_group).clamp_min(_LOWEST).log()
         sign = -1 if self.direction == "up" else 1
         if self.target is None:
@@ -188,6 +269,7 @@ class DimensionLoss(nn.Module):
         return (excess if self.direction is None else excess.relu()).square().mean()
 
     def extra_repr(self) -> str:
+        """The settings, for printing."""
         return f"target={self.target}, direction={self.direction}"
 
 

@@ -8,11 +8,16 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from torchid.inputs import check_points
-from torchid.neighbors import Cloud, count_points, identical_rows, merge_copies, roots, without_identical
+from torchid.neighbors import (
+    Cloud,
+    count_copies,
+    count_points,
+    identical_rows,
+    merge_copies,
+    roots,
+    without_identical,
+)
 from torchid.numerics import take_rows
-
-# A reference point this much nearer than the other neighbours is the query itself.
-_SAME_POINT = 1e-4
 
 
 # The search reads its certificates on the host, which a CUDA graph can't hold.
@@ -49,7 +54,7 @@ def _from_queries(cloud: Cloud, queries: Tensor, k: int) -> tuple[Tensor, Tensor
         distances, indices = cloud.restricted(first if cloud.mask is None else first & cloud.mask).nearest(
             queries, k + 1
         )
-    same = distances <= _SAME_POINT * distances.nan_to_num(posinf=0.0).amax(-1, keepdim=True)
+    same = torch.arange(k + 1, device=queries.device) < count_copies(distances)[..., None]
     kept = torch.arange(k, device=queries.device) + same[..., :1]
     return distances.masked_fill(same, math.inf).gather(-1, kept), indices.gather(-1, kept)
 

@@ -1,4 +1,4 @@
-"""Rows that are exactly equal, found without a search."""
+"""The same point: rows that are equal, or differ by no more than rounding."""
 
 import numpy as np
 import torch
@@ -8,6 +8,15 @@ from torchid.memory import chunks
 from torchid.numerics import as_words, take_rows
 
 _GLANCE_ROWS, _GLANCE_COLUMNS = 2**15, 8
+# Lengths this many times shorter than the next are rounding. On a plane chance gives one in a million.
+_COPY_GAP = 1e3
+
+
+def count_copies(lengths: Tensor) -> Tensor:
+    """How many of a query's ascending ``(..., k)`` lengths lead to itself or its copies: ``(...)``."""
+    farther = lengths.nan_to_num(posinf=0.0).roll(-1, -1)
+    copies = (_COPY_GAP * lengths <= farther) | (lengths == 0)
+    return (copies * torch.arange(1, lengths.shape[-1] + 1, device=lengths.device)).amax(-1)
 
 
 def worth_hashing(points: Tensor) -> bool:
