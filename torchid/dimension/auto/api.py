@@ -1,6 +1,6 @@
 """`estimate`, the recommended answer: a number, an interval, the curve over scales, and notes."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,16 +23,33 @@ _FEW_ROWS = 32
 class Estimate(Storable):
     """The result of `estimate`. For a batch the numbers gain its axes, and the rest become lists.
 
-    Attributes:
-        dimension: the value of least expected relative error: a whole number, unless the data say otherwise.
-        interval: ``(2,)``. It allows for bias as well as sampling error; both ends can be equal.
-        scales: the uncorrected Gride estimate against scale.
-        notes: plain sentences on what was found, and on what limits the answer.
-        method: ``"spectrum"`` if the local spectra single out one whole number, else ``"ratios"``.
-        plateau: whether the curve is level, within 12% over three rungs, at the scale that was used.
-        radius: the neighbourhood radius of that scale.
-        n_points: the number of distinct points.
-        n_duplicates: the number of rows that were merged into another.
+    Attributes
+    ----------
+    dimension : float
+        The value of least expected relative error: a whole number, unless the data say otherwise.
+    interval : array of shape (2,)
+        It allows for bias as well as sampling error; both ends can be equal.
+    scales : Scales
+        The uncorrected Gride estimate against scale.
+    notes : list of str
+        Plain sentences on what was found, and on what limits the answer.
+    method : str
+        ``"spectrum"`` if the local spectra single out one whole number, else ``"ratios"``.
+    plateau : bool
+        Whether the curve is level, within 12% over three scales, where the answer was read.
+    radius : float
+        The neighbourhood radius of that scale.
+    n_points : int
+        The number of distinct points.
+    n_duplicates : int
+        The number of rows that were merged into another.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> result = torchid.estimate(torchid.datasets.swiss_roll(500, random_state=0)[0])
+    >>> result.interval.tolist(), result.method
+    ([2.0, 2.0], 'spectrum')
     """
 
     dimension: Any
@@ -46,7 +63,17 @@ class Estimate(Storable):
     n_duplicates: Any
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the dimension against the scale, and return the Axes."""
+        """Draw the dimension against the scale.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        matplotlib Axes
+        """
         from torchid.plot.dimension import plot_scales
 
         return plot_scales(self, ax)
@@ -63,18 +90,42 @@ def estimate(
     device: Device = None,
     random_state: Seed = 0,
 ) -> Estimate:
-    """The intrinsic dimension of ``(..., points, features)`` data, or of a `torchid.Neighbors`.
+    """The intrinsic dimension, from neighbour distances and a correction learned on simulated data.
 
     The growth of the neighbour distances brackets the dimension, and the spectra of the neighbourhoods decide
     within the bracket. Where noise or ties spoil the finest scales, the answer is read further out.
 
-    Args:
-        metric, period, mask: as in `torchid.knn`.
-        confidence: the level of the interval.
-        max_queries: how many points, drawn at random, serve as centres; their neighbours come from all the
-            data, so that the time is linear in the number of points. ``None`` takes all.
-        device: where to compute; by default, where the data is.
-        random_state: seeds the draws of the centres and of the thinned copies.
+    Parameters
+    ----------
+    X : array of shape (..., points, features), or Neighbors
+        One cloud, or a batch of them.
+    metric : str, default "euclidean"
+        As in `torchid.knn`.
+    period : float or array of shape (features,), optional
+        The sides of a periodic box.
+    mask : boolean array of shape (..., points), optional
+        True for the rows that count.
+    confidence : float, default 0.95
+        The level of the interval.
+    max_queries : int or None, default 1024
+        How many points, drawn at random, serve as centres. Their neighbours come from all the data, so the
+        time is linear in the number of points. ``None`` takes all.
+    device : str or torch.device, optional
+        Where to compute; by default, where the data is.
+    random_state : int, torch.Generator or None, default 0
+        Seeds the draws of the centres and of the subsamples.
+
+    Returns
+    -------
+    Estimate
+        The dimension with its interval, the curve over scales, and notes.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, dimension=6, n_features=40, random_state=0)
+    >>> float(torchid.estimate(X).dimension)
+    6.0
     """
     tail = (1 - check_number(confidence, "confidence", 0, 1)) / 2
     if max_queries is not None:
@@ -82,35 +133,31 @@ def estimate(
     output = Output.like(X)
     known = X if isinstance(X, Neighbors) else None
     points = as_tensor(X if known is None else known.points)
-    if points.ndim <= 2 or not points.numel():
-        data = points if known is None else known
-        found = measure(
-            data, random_state, max_queries, metric=metric, period=period, mask=mask, device=device
-        )
-        return output(_conclude(*found, tail))
 
+    def one(data: ArrayLike | Neighbors, rows: ArrayLike | None) -> Estimate:
+        found = measure(
+            data, random_state, max_queries, metric=metric, period=period, mask=rows, device=device
+        )
+        return _conclude(*found, tail)
+
+    if points.ndim <= 2 or not points.numel():
+        return output(one(points if known is None else known, mask))
     if known is not None:
         metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
-    clouds = points.flatten(0, -3)
-    masks: Any = [None] * len(clouds) if mask is None else as_mask(mask, points).flatten(0, -2)
-    results = []
-    for index, (cloud, rows) in enumerate(zip(clouds, masks, strict=True)):
+    clouds, results = points.flatten(0, -3), []
+    for index, cloud in enumerate(clouds):
+        rows = None if mask is None else as_mask(mask, points).flatten(0, -2)[index]
         try:
-            found = measure(
-                cloud, random_state, max_queries, metric=metric, period=period, mask=rows, device=device
-            )
+            results.append(one(cloud, rows))
         except ValueError as error:
             raise ValueError(f"In cloud {index}: {error}") from None
-        results.append(_conclude(*found, tail))
 
     def joined(values: list[Any]) -> Any:
         if isinstance(values[0], torch.Tensor):
             return output(torch.stack(values).unflatten(0, points.shape[:-2]))
         return [output(value) for value in values]
 
-    return Estimate(
-        *(joined([getattr(result, field.name) for result in results]) for field in fields(Estimate))
-    )
+    return Estimate(**{name: joined([vars(result)[name] for result in results]) for name in vars(results[0])})
 
 
 def measure(

@@ -65,7 +65,7 @@ class Diagnosis:
                 f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the "
                 f"answer is read at a radius of {radius:.3g}."
             )
-        if len(sizes := profile.ranks[self.rung :][profile.gulfs[self.rung :] > 0.5]):
+        if len(sizes := profile.ranks[self.rung :][profile.cluster_gaps[self.rung :] > 0.5]):
             notes.append(
                 f"Clusters: most points lie in separate groups of up to about {sizes[0]:,}. The answer is "
                 "the dimension within a group."

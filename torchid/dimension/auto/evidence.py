@@ -116,7 +116,7 @@ def _cloud_features(profile: ScaleSummary) -> Features:
         "variety": min(profile.variety[broad], 0.6),
         "crowding": profile.crowding[broad],
         # In small clusters the whole cloud says nothing, and the directions filled inside one must serve.
-        "cramped": profile.cramped,
+        "small_clusters": profile.small_clusters,
         "inside": np.clip(inside, -0.5, 1.3),
         "sampling": min(n, 1024) ** -0.5 * 10,
         "ties": profile.ties[0],
@@ -182,7 +182,7 @@ def _coarse_features(profile: ScaleSummary, m: np.ndarray) -> tuple[np.ndarray, 
     """Those of the low dimensions ``m`` to which the curve comes down where the patches show a gap."""
     at = profile.usable
     following = np.minimum(at + 1, len(profile.ranks))
-    # Across a gulf the curve plunges, and the patches show a few clusters' centres.
+    # Across a gap the curve plunges, and the patches show a few clusters' centres.
     clean = ~(profile.crossing[at] | np.r_[profile.crossing, False][following])[:, None]
     excess = np.where(clean, np.log(profile.ratios[at, None] / m), 1)
     gaps = profile.gaps[following][:, m] * (profile.sizes[at, None] > 1.5 * m) * clean

@@ -16,7 +16,7 @@ ESTIMATE_K = 128
 _THINNING = 4
 _THINNED_QUERIES = 256
 _WHOLE = 2048
-_STRAY = 1000
+_OUTLIER_RATIO = 1000
 # The entries of all the patches' Gram matrices at one scale, within limits on the number of patches.
 _ENTRIES, _FEWEST_PATCHES, _MOST_PATCHES = 2**18, 32, 256
 
@@ -54,7 +54,7 @@ def _rungs(patches: Patches, lengths: Tensor, thinning: float, above: int) -> li
     """The rungs beyond the rank ``above``, from patches in random order and their members' lengths."""
     # A stray point, from which all others are about equally far, says nothing of the manifold.
     nearest = lengths[:, 0].sort().values
-    apart = (lengths[:, 0] > 0) & (lengths[:, 0] <= _STRAY * nearest[int(0.99 * (len(nearest) - 1))])
+    apart = (lengths[:, 0] > 0) & (lengths[:, 0] <= _OUTLIER_RATIO * nearest[int(0.99 * (len(nearest) - 1))])
     lengths, members = (
         lengths[apart].double(),
         torch.cat([patches.centres[:, None], patches.members], 1)[apart],

@@ -12,8 +12,8 @@ from torchid.dimension.ties import MAX_TIED_SHARE, tied_share
 
 # A direction with less than this share of the largest variance is absent.
 _ABSENT = 1e-6
-# A lenient test for gulfs, since chance may then pass it in a few patches but not in this share of them.
-_GULF_SPACING, _GULF_SHARE = 6, 0.1
+# A lenient test for gaps between clusters: chance may pass it in a few patches, but not in this share.
+_GAP_SPACING, _GAP_SHARE = 6, 0.1
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ScaleSummary:
         sizes: the neighbours in a patch.
         ratios: the dimension that the growth of the distances shows, without any correction.
         ties: the share of tied distances.
-        gulfs: the share of the patches that cross a gulf to reach a few other clusters.
+        cluster_gaps: the share of the patches that cross a gap to reach a few other clusters.
         density: the standard deviation of the log radius.
         mixing: the variance of the points' own log dimensions, beyond chance.
         crowding: the correlation over the points between a small radius and a high dimension of their own.
@@ -42,7 +42,7 @@ class ScaleSummary:
     sizes: np.ndarray
     ratios: np.ndarray
     ties: np.ndarray
-    gulfs: np.ndarray
+    cluster_gaps: np.ndarray
     density: np.ndarray
     mixing: np.ndarray
     crowding: np.ndarray
@@ -84,8 +84,8 @@ class ScaleSummary:
 
     @property
     def crossing(self) -> np.ndarray:
-        """True at the rungs where more than a few patches cross a gulf."""
-        return self.gulfs > _GULF_SHARE
+        """True at the rungs where more than a few patches cross a gap."""
+        return self.cluster_gaps > _GAP_SHARE
 
     @property
     def inner(self) -> int:
@@ -93,14 +93,14 @@ class ScaleSummary:
         return max(int((~self.crossing).cumprod().sum()), self.usable[0] + 1)
 
     @property
-    def cramped(self) -> bool:
+    def small_clusters(self) -> bool:
         """Whether the clusters are too small for a patch inside one to show all of its directions."""
         return bool(self.crossing.any()) and self.sizes[self.inner - 1] <= 2 * self.ratios[self.usable[0]]
 
     @property
     def whole(self) -> int:
         """The row that stands for the whole cloud: a patch's, if clusters or an outlier dwarf all else."""
-        if self.crossing.any() and not self.cramped:
+        if self.crossing.any() and not self.small_clusters:
             return self.inner - 1
         reaching = np.flatnonzero(self.gaps[:, self.span])
         # Every absent direction adds its floor to the tail.
@@ -111,8 +111,8 @@ class ScaleSummary:
 def _rung_summary(rung: ScaleSample) -> tuple[float, ...]:
     distances = rung.distances.cpu()
     logs, k = distances.log().numpy(), distances.shape[1]
-    crosses = cluster_gaps(distances, k // 8 + 1, _GULF_SPACING).any(1).numpy()
-    if _GULF_SHARE / 2 < crosses.mean() < 0.5:
+    crosses = cluster_gaps(distances, k // 8 + 1, _GAP_SPACING).any(1).numpy()
+    if _GAP_SHARE / 2 < crosses.mean() < 0.5:
         logs = logs[~crosses]
     # The mean of log r_j is digamma(j) / d and a constant. Blocks of ranks smooth the steps of a lattice.
     expected, found = (
