@@ -15,7 +15,24 @@ class DimensionAccumulator:
     """Keeps a random sample of at most ``max_points`` distinct rows, within the memory budget.
 
     The sample depends on the rows alone: not on their order, their batches or the ranks that saw them.
-    ``whiten`` adds the estimate after whitening.
+
+    Parameters
+    ----------
+    max_points : int, default=10000
+        The most rows to keep.
+    whiten : bool, default=False
+        Also estimate after whitening.
+    random_state : int, generator or None, default=0
+        Seeds the choice of the rows.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> accumulator = torchid.nn.DimensionAccumulator()
+    >>> for batch in torch.randn(1000, 3).split(100):
+    ...     accumulator.update(batch)
+    >>> round(accumulator.compute().dimension)
+    3
     """
 
     def __init__(self, max_points: int = 10_000, *, whiten: bool = False, random_state: Seed = 0) -> None:
@@ -28,7 +45,15 @@ class DimensionAccumulator:
         self._reservoir, self._n_seen, self._precision = Reservoir(self.max_points), 0, 0.0
 
     def update(self, Z: ArrayLike, mask: ArrayLike | None = None) -> None:
-        """Add a detached copy of ``(..., features)`` rows, or of those in a ``(...)`` mask."""
+        """Add a detached copy of some rows.
+
+        Parameters
+        ----------
+        Z : array of shape (..., features)
+            The rows.
+        mask : array of shape (...), optional
+            False on the rows to leave out.
+        """
         values = as_tensor(Z, "Z").detach()
         if values.ndim < 2:
             raise ValueError(f"Z must have shape (..., points, features); got {tuple(values.shape)}.")
@@ -42,7 +67,13 @@ class DimensionAccumulator:
         self._precision = torch.finfo(values.dtype if values.is_floating_point() else points.dtype).eps
 
     def compute(self, process_group: Group = None) -> LayerDimension:
-        """The estimate so far. With a process group every rank must call this, and gets that of all rows."""
+        """The estimate so far, as a `LayerDimension`.
+
+        Parameters
+        ----------
+        process_group : ProcessGroup, optional
+            Every rank must call this, and gets the estimate for all ranks' rows.
+        """
         own = self._reservoir.sample() if self._reservoir.parts else None
         sample, precision = own, self._precision
         if process_group is not None:
@@ -60,12 +91,7 @@ class DimensionAccumulator:
         merged = Reservoir(min(capacities))
         n_sent = int(torch.isin(keys, torch.cat(every_key).unique()[: merged.capacity]).sum())
         # Indexing copies the rows; a slice would be pickled with all of its storage.
-        sent = (
-            None
-            if own is None
-            else Sample(*(column.cpu() for column in own.take(torch.arange(n_sent, device=own.keys.device))))
-        )
-        for part in gather_objects(sent, group):
-            if part is not None:
-                merged.add(part if own is None else Sample(*(column.to(own.keys.device) for column in part)))
+        sent = own and own.take(torch.arange(n_sent, device=own.keys.device)).to("cpu")
+        for part in filter(None, gather_objects(sent, group)):
+            merged.add(part.to(own.keys.device) if own else part)
         return merged.sample() if merged.parts else None, max(precisions)

@@ -19,11 +19,37 @@ class ElasticLayer(nn.Module):
     The result is differentiable in the input and in the nodes; the choice of the nearest face is not. A fresh
     layer starts flat, with unit spread along the first features.
 
-    Args:
-        n_features: the width of the input.
-        shape, topology, stiffness, trimming_radius, border: as for `torchid.ElasticMap`. For a graph, pass a
-            `custom_lattice` of its edges as the topology.
-        output: "coordinates" returns `transform`, ``(..., axes)``; "projection" returns `project`.
+    Parameters
+    ----------
+    n_features : int
+        The width of the input.
+    shape : int or tuple of int, default=(10, 10)
+        The nodes along each axis.
+    topology : str or Lattice, default="rectangle"
+        As for `torchid.ElasticMap`. For a graph, pass a `custom_lattice` of its edges.
+    stiffness : float, default=1.0
+        Scales the springs' energy.
+    trimming_radius : float, optional
+        A point farther than this from its node adds only the radius's square to the energy.
+    border : int, default=2
+        How many rings of faces continue the map beyond its open sides.
+    output : {"coordinates", "projection"}, default="coordinates"
+        Whether a call returns `transform` or `project`.
+    dtype : torch.dtype, optional
+        That of the nodes; by default torch's.
+
+    Attributes
+    ----------
+    nodes : Parameter of shape (nodes, features)
+        The nodes' positions.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> layer, codes = torchid.nn.ElasticLayer(8, (5, 5)), torch.randn(32, 8)
+    >>> layer(codes).shape
+    torch.Size([32, 2])
+    >>> layer.energy(codes).backward()
     """
 
     chart: Tensor
@@ -47,11 +73,8 @@ class ElasticLayer(nn.Module):
         self.output, dtype = output, dtype or torch.get_default_dtype()
         self.lattice = topology if isinstance(topology, Lattice) else make_lattice(topology, shape, border)
         size, n_axes = self.lattice.coordinates.shape
-        check_memory(
-            32 * size * check_count(n_features, "n_features"),
-            f"A layer of {size:,} nodes",
-            torch.device("cpu"),
-        )
+        n_bytes = 32 * size * check_count(n_features, "n_features")
+        check_memory(n_bytes, f"A layer of {size:,} nodes", torch.device("cpu"))
         axes = torch.eye(max(3, n_axes), n_features, dtype=dtype)
         axes[2] /= 2  # A torus needs a tube thinner than its ring.
         self.nodes = nn.Parameter(self.lattice.start(axes))
@@ -72,6 +95,13 @@ class ElasticLayer(nn.Module):
         """A copy of a fitted map or graph, with its springs and trimming radius, on the device of its nodes.
 
         A graph's coordinates are those of its metro map, and those of `PrincipalPoints` the nodes' numbers.
+
+        Parameters
+        ----------
+        fitted : ElasticMap, PrincipalPoints or a principal graph
+            What to copy.
+        output, dtype : optional
+            As for the class.
         """
         check_is_fitted(fitted, "nodes_")
         nodes = as_tensor(fitted.nodes_)
@@ -83,40 +113,57 @@ class ElasticLayer(nn.Module):
             stretch, bend = fitted.stretch, fitted.bend
         else:
             lattice, stretch, bend = custom_lattice(torch.arange(len(nodes))[:, None], fitted.edges_), 0, 0
-        layer = cls(
-            nodes.shape[1],
-            topology=lattice,
-            trimming_radius=fitted.trimming_radius_,
-            output=output,
-            dtype=dtype,
+        radius = fitted.trimming_radius_
+        layer = cls(nodes.shape[1], topology=lattice, trimming_radius=radius, output=output, dtype=dtype)
+        layer.nodes.detach().copy_(nodes)
+        layer.spring_coefficients.copy_(
+            make_springs(lattice.edges, lattice.stars, stretch, bend).coefficients
         )
-        with torch.no_grad():
-            layer.nodes.copy_(nodes)
-            layer.spring_coefficients.copy_(
-                make_springs(lattice.edges, lattice.stars, stretch, bend).coefficients
-            )
         return layer.to(nodes.device)
 
     def forward(self, Z: Tensor) -> Tensor:
+        """The result that ``output`` names.
+
+        Parameters
+        ----------
+        Z : Tensor of shape (..., features)
+            The points.
+        """
         return self.transform(Z) if self.output == "coordinates" else self.project(Z)
 
     def transform(self, Z: Tensor) -> Tensor:
-        """The ``(..., axes)`` map coordinates of the nearest points. They jump at a closed axis's seam."""
+        """The ``(..., axes)`` map coordinates of the nearest points. They jump at a closed axis's seam.
+
+        Parameters
+        ----------
+        Z : Tensor of shape (..., features)
+            The points.
+        """
         vertices, corners, weights = self._locate(Z)
         return self._like(Z, self.lattice.wrap(interpolate(self.chart.to(vertices), corners, weights)))
 
     def project(self, Z: Tensor) -> Tensor:
-        """The ``(..., features)`` nearest points of the mesh."""
+        """The ``(..., features)`` nearest points of the mesh.
+
+        Parameters
+        ----------
+        Z : Tensor of shape (..., features)
+            The points.
+        """
         return self._like(Z, interpolate(*self._locate(Z)))
 
     def energy(self, Z: Tensor | None = None) -> Tensor:
-        """The elastic energy on the points ``Z``, or without them that of the springs alone."""
+        """The elastic energy on the points ``Z``, or without them that of the springs alone.
+
+        Parameters
+        ----------
+        Z : Tensor of shape (..., features)
+            The points.
+        """
         springs = Springs(self.spring_index, self.spring_coefficients)
-        return (
-            springs.energy(self.nodes)
-            if Z is None
-            else elastic_energy(*self._widened(Z), springs, self.radius)
-        )
+        if Z is None:
+            return springs.energy(self.nodes)
+        return elastic_energy(*self._widened(Z), springs, self.radius)
 
     def _widened(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """``(points, features)`` and the nodes, in at least float32."""
@@ -145,4 +192,5 @@ class ElasticLayer(nn.Module):
         return rows.where(Z.isfinite().all(-1, keepdim=True), math.nan)
 
     def extra_repr(self) -> str:
+        """The settings, as printed."""
         return f"{self.nodes.shape[1]}, {self.lattice.topology} {self.lattice.shape}, output={self.output!r}"

@@ -12,6 +12,25 @@ def plot_profile(profile: Any, ax: Any = None) -> Any:
     """A line and bars for each pooling's dimensions and intervals, with hollow points without a plateau.
 
     Dotted lines are the uncorrected estimates at the finest scale, and dashed ones those after whitening.
+
+    Parameters
+    ----------
+    profile : Profile
+        The result of `torchid.probe`.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> from torchid.plot.probe import plot_profile
+    >>> plot_profile(torchid.probe(torch.nn.Linear(3, 8), torch.randn(200, 3))).get_ylabel()
+    'intrinsic dimension'
     """
     layers = list(dict.fromkeys(layer for results in profile.results.values() for layer in results))
     ax = axes(ax, (9, 4.8))
@@ -40,15 +59,9 @@ def plot_profile(profile: Any, ax: Any = None) -> Any:
     prefix = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
     names = [literal(layers[tick].removeprefix(f"{prefix}.")) for tick in ticks]
-    ax.set_xticks(
-        ticks,
-        names,
-        **({"rotation": 50, "ha": "right", "rotation_mode": "anchor"} if len("".join(names)) > 50 else {}),
-    )
-    ax.set(
-        xlabel=literal(f"layer of {prefix}" if prefix else "layer"),
-        ylabel="intrinsic dimension",
-        ylim=(0, top),
-    )
+    slant = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"} if len("".join(names)) > 50 else {}
+    ax.set_xticks(ticks, names, **slant)
+    ax.set_xlabel(literal(f"layer of {prefix}" if prefix else "layer"))
+    ax.set(ylabel="intrinsic dimension", ylim=(0, top))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax

@@ -3,8 +3,9 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -38,22 +39,49 @@ def probe(
 ) -> Profile:
     """The intrinsic dimension of each layer's outputs. The model runs in eval mode and is left as it was.
 
-    Args:
-        model: any module.
-        batches: an iterable of tensors, tuples or dicts, such as a DataLoader. Or a whole data set, to cut
-            by ``batch_size``: an array, a dict of arrays, ``(inputs, labels)`` or a Dataset.
-        layers: names, patterns such as "blocks.*", compiled regular expressions, types or modules. By default
-            the blocks that recur in the model, or without any its single operations.
-        pooling: how an output with tokens or positions becomes points; several share one forward pass.
-            "mean": over real tokens or positions. "auto": the same, without a sequence's first token.
-            "first", "last": that real token. "flatten": all of them, joined. "tokens": each is a point.
-            "sequence": each input is a cloud of its own. Or a function of the output, and of the token mask
-            if it takes two arguments, that returns a row per input.
-        skip_tokens: how many leading real tokens to leave out.
-        whiten, by_class, segment: also estimate after whitening, for each label, and with `Hidalgo`.
-        forward: runs the model, as ``forward(model, batch)``, where the batch is not simply its arguments.
-        max_points: the most points to keep per layer; fewer if `memory_budget` requires it.
-        random_state: seeds the choice of those points.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Any module.
+    batches : iterable, array, dict, tuple or Dataset
+        An iterable of tensors, tuples or dicts, such as a DataLoader. Or a whole data set, to cut by
+        ``batch_size``: an array, a dict of arrays, ``(inputs, labels)`` or a Dataset.
+    layers : str, re.Pattern, type, torch.nn.Module or a list of them, optional
+        Names, patterns such as "blocks.*", regular expressions, types or modules. By default the blocks that
+        recur in the model, or without any its single operations.
+    pooling : str, callable or a list of them, default="auto"
+        How an output with tokens or positions becomes points; several share one forward pass.
+        "mean": over real tokens or positions. "auto": the same, without a sequence's first token.
+        "first", "last": that real token. "flatten": all of them, joined. "tokens": each is a point.
+        "sequence": each input is a cloud of its own. Or a function of the output, and of the token mask
+        if it takes two arguments, that returns a row per input.
+    skip_tokens : int, default=0
+        How many leading real tokens to leave out.
+    whiten, by_class, segment : bool, default=False
+        Also estimate after whitening; for each label; with `torchid.Hidalgo`.
+    forward : callable, optional
+        Runs the model, as ``forward(model, batch)``, where the batch is not simply its arguments.
+    batch_size : int, default=64
+        The inputs in each batch that is cut from a whole data set.
+    max_points : int, default=10000
+        The most points to keep per layer; fewer if `torchid.memory_budget` requires it.
+    random_state : int, generator or None, default=0
+        Seeds the choice of those points.
+    progress : bool, optional
+        Whether to show progress bars; by default, on a terminal.
+
+    Returns
+    -------
+    Profile
+        The result for each layer and pooling.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
+    >>> profile = torchid.probe(model, torch.randn(1000, 4))
+    >>> {layer: round(dimension) for layer, dimension in profile.dimensions.items()}
+    {'0': 4, '1': 2}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -63,10 +91,10 @@ def probe(
     skip, max_points = check_count(skip_tokens, "skip_tokens", 0), check_count(max_points, "max_points", 3)
     recorder = Recorder(inner, poolings, skip, max_points, seed)
     batches = as_batches(batches, check_count(batch_size, "batch_size"))
-    with _borrowed(inner) as stack:
+    with _in_eval_mode(inner) as stack:
         for name, module in modules.items():
             stack.enter_context(module.register_forward_hook(functools.partial(recorder.record, name)))
-        bar = stack.enter_context(progress_bar(_length(batches), "Forward passes", progress))
+        bar = stack.enter_context(progress_bar(length_hint(batches) or None, "Forward passes", progress))
         for batch in batches:
             call = unpack(batch, inner) if forward else prepared(unpack(batch, inner), inner)
             recorder.start(call, forward is None, by_class)
@@ -75,14 +103,9 @@ def probe(
 
     results: dict[str, dict[str, LayerDimension]] = {title: {} for title in poolings}
     skipped = recorder.failures
-    if layers is not None:
-        called = {layer for layer, _ in [*recorder.streams, *skipped]}
-        skipped |= {
-            (name, title): "it was never called."
-            for name in modules
-            if name not in called
-            for title in poolings
-        }
+    called = {layer for layer, _ in [*recorder.streams, *skipped]}
+    idle = [name for name in modules if layers is not None and name not in called]
+    skipped |= {(name, title): "it was never called." for name in idle for title in poolings}
     with progress_bar(len(recorder.streams), "Estimates", progress) as bar:
         for layer, title in list(recorder.streams):
             stream = recorder.streams.pop((layer, title))
@@ -108,15 +131,6 @@ def probe(
     return Profile(results, skipped)
 
 
-def _length(batches: Iterable[Any]) -> int | None:
-    # A DataLoader always has __len__, which fails if its data set has none.
-    return (
-        len(batches)
-        if isinstance(batches, Sized) and isinstance(getattr(batches, "dataset", batches), Sized)
-        else None
-    )
-
-
 def _named_poolings(pooling: Pooling | Iterable[Pooling]) -> dict[str, Pooling]:
     named: dict[str, Pooling] = {}
     for one in [pooling] if isinstance(pooling, str) or callable(pooling) else pooling:
@@ -140,7 +154,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def _borrowed(model: nn.Module) -> Iterator[ExitStack]:
+def _in_eval_mode(model: nn.Module) -> Iterator[ExitStack]:
     """Put the model in eval mode; afterwards restore its modes and buffers, and the global random state."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise ValueError("The model has lazy parameters that a probe would initialise; run it once first.")

@@ -53,12 +53,8 @@ def _cut(values: Any, size: int) -> list[Any]:
 
 def required_arguments(function: Callable[..., Any]) -> list[str]:
     """The names of the positional parameters that have no default."""
-    parameters = inspect.signature(function).parameters.values()
-    return [
-        p.name
-        for p in parameters
-        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
+    positional = (p for p in inspect.signature(function).parameters.values() if p.kind < p.VAR_POSITIONAL)
+    return [p.name for p in positional if p.default is p.empty]
 
 
 def unpack(batch: Any, model: nn.Module) -> Call:
@@ -75,9 +71,8 @@ def unpack(batch: Any, model: nn.Module) -> Call:
     args, rest = tuple(batch[:n_inputs]), list(batch[n_inputs:])
     optional = [name for name in _MASKS if name in names and name not in required]
     kwargs = {optional[0]: rest.pop(0)} if optional and rest and _is_mask(rest[0], batch[0]) else {}
-    return Call(
-        args, kwargs, rest[0] if rest else None, _mask(dict(zip(required, args, strict=False)) | kwargs)
-    )
+    mask = _mask(dict(zip(required, args, strict=False)) | kwargs)
+    return Call(args, kwargs, rest[0] if rest else None, mask)
 
 
 def _unpack_dict(batch: Mapping[str, Any], model: nn.Module) -> Call:
@@ -88,11 +83,8 @@ def _unpack_dict(batch: Mapping[str, Any], model: nn.Module) -> Call:
     args: tuple[Any, ...] = ()
     if any(name in names for name in inputs):
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in names.values())
-        kwargs = {
-            name: value
-            for name, value in inputs.items()
-            if name in names or (takes_any and name in _PER_TOKEN)
-        }
+        accepted = {*names, *(_PER_TOKEN if takes_any else ())}
+        kwargs = {name: value for name, value in inputs.items() if name in accepted}
     elif required:
         args, kwargs = (next(iter(arrays.values())) if len(arrays) == 1 else dict(batch),), {}
     else:
@@ -109,11 +101,8 @@ def _mask(values: Mapping[str, Any]) -> Tensor | None:
 
 
 def _is_mask(values: Any, tokens: Any) -> bool:
-    return (
-        getattr(values, "shape", ()) == np.shape(tokens)[:2]
-        and values.ndim == 2
-        and bool(((values == 0) | (values == 1)).all())
-    )
+    fits = getattr(values, "shape", ()) == np.shape(tokens)[:2] and values.ndim == 2
+    return fits and bool(((values == 0) | (values == 1)).all())
 
 
 def prepared(call: Call, model: nn.Module) -> Call:
@@ -136,9 +125,7 @@ def prepared(call: Call, model: nn.Module) -> Call:
     if mask is not None and "attention_mask" in kwargs and "position_ids" in set(names) - set(kwargs):
         # Such a model would count left padding as positions, so that a text's states depended on its batch.
         rows = torch.arange(len(mask), device=mask.device)[:, None]
-        places = (torch.arange(mask.shape[1], device=mask.device) + mask.byte().argmax(1, True)) % mask.shape[
-            1
-        ]
+        places = (~mask).byte().argsort(dim=1, stable=True)
         args, kwargs, mask = (), dict(zip(names, args, strict=False)) | kwargs, mask[rows, places]
         kwargs |= {name: kwargs[name][rows, places] for name in _PER_TOKEN if name in kwargs}
     return Call(args, kwargs, call.labels, mask)

@@ -13,7 +13,7 @@ Selector: TypeAlias = str | re.Pattern[str] | type | nn.Module
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # These only look up, rescale or reshape.
-_DULL = re.compile("Dropout|Identity|Flatten|Unflatten|Embedding|Norm|Pad|Loss")
+_PLUMBING = re.compile("Dropout|Identity|Flatten|Unflatten|Embedding|Norm|Pad|Loss")
 
 
 def choose_layers(model: nn.Module, layers: Selector | Iterable[Selector] | None) -> dict[str, nn.Module]:
@@ -56,11 +56,8 @@ def _default(model: nn.Module) -> list[nn.Module]:
     def blocks(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             inner = list(child.children())
-            is_stage = (
-                len(inner) == 1
-                and isinstance(inner[0], _CONTAINERS)
-                and all(map(recurs, inner[0].children()))
-            )
+            wraps_one = len(inner) == 1 and isinstance(inner[0], _CONTAINERS)
+            is_stage = wraps_one and all(map(recurs, inner[0].children()))
             if recurs(child) and not is_stage:
                 yield child
             elif not _is_leaf(child):
@@ -69,14 +66,10 @@ def _default(model: nn.Module) -> list[nn.Module]:
     def leaves(module: nn.Module) -> list[nn.Module]:
         if not _is_leaf(module):
             return [leaf for child in module.children() for leaf in leaves(child)]
-        return [] if _DULL.search(type(module).__name__) or isinstance(module, _CONTAINERS) else [module]
+        return [] if _PLUMBING.search(type(module).__name__) or isinstance(module, _CONTAINERS) else [module]
 
     return list(blocks(model)) or leaves(model) or [model]
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    return (
-        is_parametrized(module)
-        or isinstance(module, nn.MultiheadAttention)
-        or not any(True for _ in module.children())
-    )
+    return is_parametrized(module) or isinstance(module, nn.MultiheadAttention) or not [*module.children()]

@@ -84,9 +84,8 @@ def pool(
     mask = mask & (place > skip)
     count = mask.sum(1, keepdim=True)
     if pooling in ("auto", "mean"):
-        return tokens.where(mask[..., None], 0).sum(1, True, dtype=dtype) / count[..., None].clamp_min(
-            1
-        ), count > 0
+        total = tokens.where(mask[..., None], 0).sum(1, True, dtype=dtype)
+        return total / count[..., None].clamp_min(1), count > 0
     if pooling in ("first", "last"):
         chosen = (mask if pooling == "first" else place * mask).long().argmax(1)
         return tokens[torch.arange(len(tokens), device=tokens.device), chosen, None].to(dtype), count > 0
@@ -98,8 +97,6 @@ def pool(
     # Real tokens move to the front, so that a token's place is the same whatever the padding.
     order = (~mask).byte().argsort(dim=1, stable=True)
     tokens, mask = tokens.take_along_dim(order[..., None], 1).to(dtype), mask.gather(1, order)
-    return (
-        (tokens, mask)
-        if pooling == "tokens"
-        else (tokens.where(mask[..., None], 0).flatten(1)[:, None], count > 0)
-    )
+    if pooling == "tokens":
+        return tokens, mask
+    return tokens.where(mask[..., None], 0).flatten(1)[:, None], count > 0

@@ -21,16 +21,37 @@ _POINTS_PER_AXIS = 10
 class LayerDimension(Storable):
     """The dimension of one layer's outputs under one pooling.
 
-    Attributes:
-        dimension, interval, scales, plateau: those of `torchid.estimate`. For "sequence", the mean over the
-            sequences and its 95% interval; ``scales`` and ``plateau`` are then None.
-        n_points, n_features: the distinct points that were used, and their width.
-        notes: what to know before trusting the number.
-        inputs: ``(rows,)`` the position among all inputs of the one behind each row that was kept.
-        per_sequence: ``(rows,)`` dimensions, for "sequence".
-        whitened: the estimate after `whiten`.
-        by_class: each class's estimate.
-        segments: a `Hidalgo` fitted on the rows.
+    Attributes
+    ----------
+    dimension : float
+        That of `torchid.estimate`. For "sequence", the mean over the sequences.
+    interval : tuple of float
+        Its 95% interval.
+    scales : Scales or None
+        The dimension against scale; None for "sequence".
+    plateau : bool or None
+        Whether that curve is level.
+    n_points, n_features : int
+        The distinct points that were used, and their width.
+    notes : list of str
+        What to know before trusting the number.
+    inputs : ndarray of shape (rows,)
+        The position among all inputs of the one behind each row that was kept.
+    per_sequence : ndarray of shape (rows,) or None
+        Each input's dimension, for "sequence".
+    whitened : Estimate or None
+        The estimate after whitening.
+    by_class : dict
+        Each class's estimate.
+    segments : Hidalgo or None
+        A mixture fitted on the rows.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> result = torchid.probe(torch.nn.Linear(3, 16), torch.randn(500, 3))["output"]
+    >>> round(result.dimension), result.n_points, result.n_features
+    (3, 500, 16)
     """
 
     dimension: float
@@ -56,9 +77,19 @@ class LayerDimension(Storable):
 class Profile(Storable):
     """The result of `probe`. ``profile[layer]`` or ``profile[layer, pooling]`` is a `LayerDimension`.
 
-    Attributes:
-        results: by pooling, then by layer in the order of the forward pass.
-        skipped: why each ``(layer, pooling)`` that has no result has none.
+    Attributes
+    ----------
+    results : dict
+        By pooling, then by layer in the order of the forward pass.
+    skipped : dict
+        Why each ``(layer, pooling)`` that has no result has none.
+
+    Examples
+    --------
+    >>> import torch, torchid
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Linear(16, 2))
+    >>> torchid.probe(model, torch.randn(500, 4)).to_frame().n_features.tolist()
+    [16, 2]
     """
 
     results: dict[str, dict[str, LayerDimension]]
@@ -98,7 +129,13 @@ class Profile(Storable):
         )
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the dimension against the depth, and return the Axes."""
+        """Draw the dimension against the depth, and return the Axes.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default in a new figure.
+        """
         from torchid.plot.probe import plot_profile
 
         return plot_profile(self, ax)

@@ -38,11 +38,8 @@ class Recorder:
         self.failures: dict[tuple[str, str], str] = {}
         self.classes: dict[Any, int] = {}
         self._poolings, self._skip, self._capacity, self._seed = poolings, skip, max_points, seed
-        self._channels = {
-            module.out_channels
-            for module in model.modules()
-            if isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
-        }
+        convolutions = (m for m in model.modules() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d))
+        self._channels = {module.out_channels for module in convolutions}
         self._row_bytes = 0
         self._n_seen: Counter[tuple[str, str]] = Counter()
 
@@ -87,23 +84,13 @@ class Recorder:
         (n_inputs, n_each), device = real.shape, points.device
         inputs = torch.arange(self._n_seen[stream], self._n_seen[stream] + n_inputs, device=device)
         self._n_seen[stream] += n_inputs
-        keys = (
-            self._keys.to(device)
-            if self._keys is not None and len(self._keys) == n_inputs
-            else scramble(inputs)
-        )
-        keys = scramble((keys ^ self._seed)[:, None] + torch.arange(n_each, device=device)).where(
-            real, NO_ROW
-        )
+        keys = scramble(inputs) if self._keys is None or len(self._keys) != n_inputs else self._keys
+        keys = scramble((keys.to(device) ^ self._seed)[:, None] + torch.arange(n_each, device=device))
         classes = torch.full_like(inputs, -1) if self._codes is None else self._codes.to(device)
         if len(classes) != n_inputs:
             raise ValueError(f"it has {n_inputs} rows for {len(classes)} labels.")
-        return Sample(
-            points.flatten(0, 1),
-            keys.flatten(),
-            inputs.repeat_interleave(n_each),
-            classes.repeat_interleave(n_each),
-        )
+        columns = keys.where(real, NO_ROW), inputs[:, None], classes[:, None]
+        return Sample(points.flatten(0, 1), *(column.expand_as(real).flatten() for column in columns))
 
     def _open(self, stream: tuple[str, str], points: Tensor, values: Tensor, is_map: bool) -> None:
         """Add a stream, and lower everyone's capacity to make room for it."""
@@ -127,11 +114,8 @@ def _input_keys(call: Call) -> Tensor | None:
     """A hash of each input, padding aside; None unless the arguments are tensors with one row per input."""
     arguments = [*call.args, *call.kwargs.values()]
     values = [value for value in arguments if not isinstance(value, int | float | None)]
-    if not all(
-        isinstance(value, Tensor) and value.ndim and value.layout == torch.strided for value in values
-    ):
-        return None
-    if len({len(value) for value in values}) != 1:
+    dense = all(isinstance(x, Tensor) and x.ndim and x.layout == torch.strided for x in values)
+    if not dense or len({len(value) for value in values}) != 1:
         return None
     mask = call.mask
     keys = torch.zeros(len(values[0]), dtype=torch.int64, device=values[0].device)

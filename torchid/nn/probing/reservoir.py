@@ -54,6 +54,9 @@ class Sample(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Sample":
         return Sample(*(column[rows] for column in self))
 
+    def to(self, device: torch.device | str) -> "Sample":
+        return Sample(*(column.to(device) for column in self))
+
 
 class Reservoir:
     """Holds at most one and a half times ``capacity`` rows between calls. The capacity may be lowered."""
