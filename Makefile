@@ -1,19 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-simulated lint docs bench
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --device simulated -m "not slow"
+	$(PYTEST)
+
+test-simulated: .venv/installed
+	$(PYTEST) --device simulated -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	rm -rf site docs/api/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --jobs auto docs site
 
 bench: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"
@@ -24,5 +31,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[test,lint]"
+	$(BIN)/pip install -c constraints.txt -e ".[test,lint,docs]"
 	touch $@

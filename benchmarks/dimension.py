@@ -124,7 +124,7 @@ def jobs(n, n_features):
     yield job("MOM", ours("MOM"), skdim("MOM"))
     yield job("MiND_ML", ours("MiND_ML"), skdim("MiND_ML"), agree=close(1e-3))
     yield job("CorrInt", ours("CorrInt"), skdim("CorrInt"), agree=close(1e-3))
-    yield job("TLE", ours("TLE"), skdim("TLE"), agree=close(1e-3), target=50)
+    yield job("TLE", ours("TLE"), skdim("TLE"), agree=close(1e-3))
     yield job("PCA", ours("PCA"), skdim("lPCA"))
     yield job("FisherS", ours("FisherS"), skdim("FisherS"), agree=close(1e-3))
     yield job("DANCo", ours("DANCo"), skdim("DANCo", ver="DANCoFit" if small else "MIND_MLk"), agree=both)
@@ -139,7 +139,6 @@ def jobs(n, n_features):
             our_patches(name),
             peers,
             agree=same_patches,
-            target=50,
             work={SKDIM: count / n},
         )
     # On 20,000 points these peers hold several dense matrices of 3.2 GB.

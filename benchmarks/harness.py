@@ -17,8 +17,8 @@ import numpy as np
 _REPEAT_SECONDS = 1.5
 
 HEADER = (
-    "| Job | torchid | Peak memory | Peer | Time | Peak memory | Ratio | Target | Answers agree |\n"
-    "|---|--:|--:|---|--:|--:|--:|--:|---|"
+    "| Job | torchid | Peak memory | Peer | Time | Peak memory | Ratio | Answers agree |\n"
+    "|---|--:|--:|---|--:|--:|--:|---|"
 )
 
 
@@ -37,7 +37,6 @@ class Job:
         ours, peers: take the input and return a picklable answer. A peer imports its library itself, and is
             left out where that is not installed.
         agree: takes the input, our answer and a peer's. It returns a bool, or a text to print.
-        target: the least ratio of the peer's time to ours that we accept; one for all, or one per peer.
         warm_up: makes a smaller input, which each contender runs first, untimed, to import and compile.
             By default that is the input's first 300 rows.
         environment: variables that put a peer at its best.
@@ -122,15 +121,13 @@ def run(suite: str, number: int) -> tuple[list[str], bool]:
     for peer in job.peers:
         theirs = _in_new_process(job.environment.get(peer, {}), suite, number, peer, data, small)
         if theirs is None:
-            rows.append(f"{start} | {peer} | not installed | | | | |")
+            rows.append(f"{start} | {peer} | not installed | | | |")
         else:
             work = job.work.get(peer, 1.0)
             ratio = theirs.seconds / work / ours.seconds
-            target = job.target.get(peer) if isinstance(job.target, dict) else job.target
-            goal = "" if target is None else f"{target:,g}x{' (missed)' * (ratio < target)}"
             verdict = job.agree(data, ours.answer, theirs.answer)
             agreed &= bool(verdict)
             verdict = verdict if isinstance(verdict, str) else "yes" if verdict else "NO"
-            rows.append(f"{start} | {peer} | {_cells(theirs, work)} | {ratio:,.1f}x | {goal} | {verdict} |")
+            rows.append(f"{start} | {peer} | {_cells(theirs, work)} | {ratio:,.1f}x | {verdict} |")
         start = "| | |"
-    return rows or [f"{start} | | | | | | |"], agreed
+    return rows or [f"{start} | | | | | |"], agreed

@@ -1,6 +1,8 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import torchid
@@ -8,12 +10,15 @@ import torchid
 ROOT = Path(torchid.__file__).parent
 # From the bottom, as in docs/architecture.md. Modules that are not named lie below all of these.
 LAYERS = [
+    ["numerics"],
     ["neighbors"],
     ["elastic", "datasets"],
     ["dimension", "metrics"],
     ["mixture"],
-    ["nn", "anndata", "storage"],
+    ["io"],
+    ["nn", "storage"],
     ["plot"],
+    ["anndata"],
     ["cli"],
     ["__main__"],
 ]
@@ -34,7 +39,7 @@ def imported_parts(node):
 def test_parts_import_only_from_below():
     edges = {
         (path.relative_to(ROOT).with_suffix("").parts[0], other)
-        for path in [*ROOT.rglob("*.py"), *ROOT.glob("*/*.pyi")]
+        for path in ROOT.rglob("*.py")
         for other in imported_parts(ast.parse(path.read_text("utf-8")))
     }
     assert ("dimension", "neighbors") in edges
@@ -44,6 +49,43 @@ def test_parts_import_only_from_below():
         if part != other and HEIGHT.get(other, -1) >= HEIGHT.get(part, 0)
     }
     assert not upward
+
+
+def test_a_part_uses_another_only_through_its_exported_names():
+    """Figures are the exception: users import each from its module."""
+    reached = set()
+    for path in ROOT.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            steps = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
+            if (
+                steps[:1] == ["torchid"]
+                and len(steps) > 1
+                and steps[1] not in (path.relative_to(ROOT).parts[0], "plot")
+            ):
+                exported = getattr(import_module(f"torchid.{steps[1]}"), "__all__", None)
+                names = steps[2:3] or [alias.name for alias in node.names]
+                reached |= {
+                    (path.name, steps[1], name) for name in names if exported and name not in exported
+                }
+    assert not reached
+
+
+def test_no_class_name_means_two_things():
+    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == ["Lattice"]
+
+
+def test_first_use_from_several_threads():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+import torchid
+names = "TwoNN Hidalgo PrincipalTree knn probe nn.ElasticLayer dimension.Gride metrics.qnp load".split()
+with ThreadPoolExecutor(len(names)) as pool:
+    assert all(pool.map(lambda name: callable(attrgetter(name)(torchid)), names))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT.parent, timeout=200)
 
 
 def test_import_is_lazy_and_every_name_works_without_faiss():

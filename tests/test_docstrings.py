@@ -29,7 +29,7 @@ def methods(kind):
     return [
         method
         for name, method in found
-        if name[0] != "_" and not name.endswith("_request") and method.__module__.startswith("torchid")
+        if name[0] != "_" and not name.endswith("_request") and "torchid" in getattr(method, "__module__", "")
     ]
 
 

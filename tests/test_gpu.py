@@ -10,6 +10,7 @@ from sklearn.base import clone
 import torchid
 from tests.estimators import NAMES, data_for, outputs, small
 from torchid.cuda_graphs import CudaGraphStep
+from torchid.numerics import eigenvalues, smaller_gram
 
 
 @pytest.fixture

@@ -13,30 +13,27 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import torchid
 from tests.estimators import NAMES, data_for, small
-from torchid.inputs import check_points
 
 TRANSFORMERS = [name for name in NAMES if hasattr(getattr(torchid, name), "transform")]
 # A few sweeps are enough for the contract, but not to converge.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
-class HashedBID(torchid.BID):
-    """BID takes bits, and the checks have no way to supply any: this hashes each row to 64 of them."""
-
-    def fit(self, X, y=None):
-        points = check_points(X)
-        waves = np.random.default_rng(0).normal(0, 9, (points.shape[1], 64))
-        super().fit(np.sin(points.double().numpy() @ waves + 0.1) > 0)
-        self._check_features(X, points, reset=True)
-        return self
-
-
-class PaddedBNPHidalgo(torchid.BNPHidalgo):
-    """The sparse checks want two columns from any ``predict_proba``, and their data have one segment."""
-
-    def predict_proba(self, X):
-        probabilities = super().predict_proba(X)
-        return np.pad(probabilities, [(0, 0), (0, max(0, 2 - probabilities.shape[1]))])
+FITS_OF_REAL_NUMBERS = """
+    dict_unchanged dont_overwrite_parameters dtype_object estimator_sparse_array estimator_sparse_matrix
+    estimator_sparse_tag estimators_dtypes estimators_fit_returns_self estimators_nan_inf
+    estimators_overwrite_params estimators_pickle f_contiguous_array_estimator fit2d_1feature
+    fit2d_predict1d fit_check_is_fitted fit_idempotent fit_score_takes_y methods_sample_order_invariance
+    methods_subset_invariance n_features_in n_features_in_after_fitting pipeline_consistency
+    positive_only_tag_during_fit readonly_memmap_input
+"""
+EXPECTED_FAILURES = {
+    "BID": {f"check_{name}": "the check can't supply bits" for name in FITS_OF_REAL_NUMBERS.split()},
+    "BNPHidalgo": dict.fromkeys(
+        ["check_estimator_sparse_array", "check_estimator_sparse_matrix"],
+        "the check wants two columns from any predict_proba, and its data have one segment",
+    ),
+}
 
 
 def answer(fitted):
@@ -51,11 +48,11 @@ def test_every_family_is_covered():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_check_estimator(name):
-    estimator = small(name)
-    kind = {"BID": HashedBID, "BNPHidalgo": PaddedBNPHidalgo}.get(name, type(estimator))
-    results = check_estimator(kind(**estimator.get_params()), on_skip=None, on_fail=None)
+    expected = EXPECTED_FAILURES.get(name, {})
+    results = check_estimator(small(name), expected_failed_checks=expected, on_skip=None, on_fail=None)
     assert {check["check_name"]: check["exception"] for check in results if check["status"] == "failed"} == {}
-    assert sum(check["status"] == "passed" for check in results) >= 35
+    assert {check["check_name"] for check in results if check["status"] == "xfail"} == set(expected)
+    assert sum(check["status"] in ("passed", "xfail") for check in results) >= 35
 
 
 @pytest.mark.parametrize("name", NAMES)

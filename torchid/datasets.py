@@ -69,9 +69,37 @@ def random_manifold(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Gaussian latent variables through a random tanh layer: ``(n_points, n_features)``.
+    """A smooth manifold: Gaussian latent variables through a random tanh layer.
 
-    ``curvature`` is the standard deviation of the layer's inputs; the manifold flattens as it nears zero.
+    Parameters
+    ----------
+    n_points : int, default=2500
+        The number of points.
+    dimension : int, default=8
+        The number of latent variables.
+    n_features : int, default=64
+        The number of features.
+    curvature : float, default=1.0
+        The standard deviation of the layer's inputs; the manifold flattens as it nears zero.
+    noise : float, default=0.0
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> datasets.random_manifold(100, 3, 10).shape
+    torch.Size([100, 10])
     """
     draws = _Draws(n_points, n_features, random_state)
     latent = draws.normal(check_count(dimension, "dimension"))
@@ -86,7 +114,35 @@ def swiss_roll(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """The points ``(t cos t, y, t sin t)``, and their latent ``(t, y)``."""
+    """The surface ``(t cos t, y, t sin t)``.
+
+    Parameters
+    ----------
+    n_points : int, default=2500
+        The number of points.
+    noise : float, default=0.0
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+    latent : Tensor of shape (points, 2)
+        Their ``(t, y)``.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> X, latent = datasets.swiss_roll(100)
+    >>> bool((X[:, 1] == latent[:, 1]).all())
+    True
+    """
     draws = _Draws(n_points, 3, random_state)
     points = _roll(draws, 2)
     latent = torch.stack([points[:, ::2].norm(dim=1), points[:, 1]], 1)
@@ -116,10 +172,39 @@ def gaussian_mixture(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """Points and labels of Gaussians that differ in dimension, with ``n_points`` in each.
+    """Gaussians that differ in dimension, in ``max(dimensions)`` features.
 
-    Component ``j`` is a unit Gaussian in the first ``dimensions[j]`` of ``max(dimensions)`` features, shifted
-    by ``j * offset`` along every axis.
+    Parameters
+    ----------
+    n_points : int or sequence of int, default=1000
+        The size of each component.
+    dimensions : sequence of int, default=(1, 2, 4, 5, 9)
+        Their dimensions.
+    offset : float, default=1.0
+        Component ``j`` is a unit Gaussian in the first ``dimensions[j]`` features, shifted by ``j * offset``
+        along every axis.
+    noise : float, default=0.0
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+    labels : Tensor of shape (points,)
+        Their components.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> X, labels = datasets.gaussian_mixture([20, 80], (2, 8))
+    >>> X.shape, labels.bincount()
+    (torch.Size([100, 8]), tensor([20, 80]))
     """
     draws, parts, labels = _mixture(n_points, dimensions, max(dimensions), random_state)
     points = torch.cat([_pad(part, max(dimensions)) + j * offset for j, part in enumerate(parts)])
@@ -138,7 +223,41 @@ def manifold_mixture(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """Points and labels of one `random_manifold` for each of ``dimensions``, with ``n_points`` in each."""
+    """One `random_manifold` for each of several dimensions.
+
+    Parameters
+    ----------
+    n_points : int or sequence of int, default=1000
+        The size of each component.
+    dimensions : sequence of int, default=(2, 5, 10)
+        Their dimensions.
+    n_features : int, default=32
+        The number of features.
+    curvature : float, default=1.0
+        The standard deviation of the layer's inputs; the manifold flattens as it nears zero.
+    noise : float, default=0.0
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+    labels : Tensor of shape (points,)
+        Their components.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> X, labels = datasets.manifold_mixture(50, (2, 5))
+    >>> X.shape, labels.bincount()
+    (torch.Size([100, 32]), tensor([50, 50]))
+    """
     draws, parts, labels = _mixture(n_points, dimensions, n_features, random_state)
     points = torch.cat([_network(draws, part, n_features, curvature) for part in parts])
     points = draws.finish(points, noise, device, dtype)
@@ -155,10 +274,43 @@ def branching_tree(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Points along a binary tree of ``2 * n_forks + 1`` straight branches of unit length.
+    """Points along a binary tree of straight branches of unit length.
 
-    Returns the points, each one's branch, and its path length from the root. Branch ``b`` forks into
-    ``2b + 1`` and ``2b + 2``, which turn 50 degrees to either side of it in a random plane.
+    Branch ``b`` forks into ``2b + 1`` and ``2b + 2``, which turn 50 degrees to either side of it in a random
+    plane.
+
+    Parameters
+    ----------
+    n_points : int, default=1000
+        The number of points.
+    n_features : int, default=3
+        The number of features.
+    n_forks : int, default=2
+        The tree has ``2 * n_forks + 1`` branches.
+    noise : float, default=0.05
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+    branches : Tensor of shape (points,)
+        Their branches.
+    times : Tensor of shape (points,)
+        Their path lengths from the root.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> X, branches, times = datasets.branching_tree(n_forks=1)
+    >>> branches.unique(), float(times.max().round())
+    (tensor([0, 1, 2]), 2.0)
     """
     draws = _Draws(n_points, check_count(n_features, "n_features", 2), random_state)
     unit, turn = torch.nn.functional.normalize, math.radians(50)
@@ -261,7 +413,25 @@ def _paraboloid(draws: _Draws, d: int) -> Tensor:
 
 
 class Manifold(NamedTuple):
-    """A benchmark manifold's dimension and features, and whether it is one of the usual 15."""
+    """An entry of ``BENCHMARKS``, which maps the names that `benchmark` takes.
+
+    Attributes
+    ----------
+    dimension : int
+        The true dimension.
+    n_features : int
+        The number of features.
+    standard : bool
+        Whether it is one of the usual 15.
+    sample : callable
+        What `benchmark` draws it with.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> datasets.BENCHMARKS["M7_Roll"].dimension
+    2
+    """
 
     dimension: int
     n_features: int
@@ -307,7 +477,34 @@ def benchmark(
     device: Device = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """``(n_points, n_features)`` points of the manifold ``BENCHMARKS[name]``."""
+    """Points on one of the standard manifolds.
+
+    Parameters
+    ----------
+    name : str
+        A key of ``BENCHMARKS``.
+    n_points : int, default=2500
+        The number of points.
+    noise : float, default=0.0
+        The standard deviation of Gaussian noise on every feature, as a share of the features' own.
+    random_state : int or generator, optional
+        One seed gives the same data on any device.
+    device : str or torch.device, optional
+        Where the tensors go; by default the CPU.
+    dtype : torch.dtype, default=torch.float32
+        The type of the points.
+
+    Returns
+    -------
+    X : Tensor of shape (points, features)
+        The points.
+
+    Examples
+    --------
+    >>> from torchid import datasets
+    >>> datasets.benchmark("M1_Sphere", 100).shape
+    torch.Size([100, 11])
+    """
     check_choice(name, "name", BENCHMARKS)
     manifold = BENCHMARKS[name]
     draws = _Draws(n_points, manifold.n_features, random_state)

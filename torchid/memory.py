@@ -25,6 +25,19 @@ def memory_budget(n_bytes: int) -> Iterator[None]:
 
     The budget covers temporaries and working copies of the data, not the input or the results. Data whose
     working copies exceed it are streamed in chunks.
+
+    Parameters
+    ----------
+    n_bytes : int
+        The budget, at least 65,536.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(500)
+    >>> with torchid.memory_budget(1_000_000):
+    ...     torchid.knn(X, 2).indices.shape
+    torch.Size([500, 2])
     """
     if n_bytes < 2**16:
         raise ValueError(f"The memory budget is in bytes and must be at least 65,536; got {n_bytes}.")

@@ -8,17 +8,21 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.dimension.ratios import masked_mean
-from torchid.dimension.ties import TIE, which_cloud
+from torchid.dimension.ties import which_cloud
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, check_count
 from torchid.neighbors import Neighborhood, find_neighborhood
-from torchid.numerics import inlier_mask
 from torchid.sampling import Seed, make_generator
 
 
 class DimensionEstimator(Estimator):
-    """An estimator whose ``fit`` sets ``dimension_``: a number, or one for each cloud of a batch."""
+    """An estimator whose ``fit`` sets ``dimension_``, which `_publish` does for all of them.
+
+    Attributes
+    ----------
+    dimension_ : array of shape (...)
+        The intrinsic dimension: a number, or one for each cloud of a batch.
+    """
 
     dimension_: Any
 
@@ -26,7 +30,7 @@ class DimensionEstimator(Estimator):
 
     def _publish(self, X: ArrayLike, points: Tensor, results: dict[str, Any]) -> Self:
         """Set ``results`` as fitted attributes in the kind of ``X``, unless the dimension is no number."""
-        failed = ~((results["dimension"] > 0) & (results["dimension"] < torch.inf))
+        failed = ~((results["dimension_"] > 0) & (results["dimension_"] < torch.inf))
         if failed.any():
             raise ValueError(
                 f"{type(self).__name__} is undefined on these {points.shape[-2]} sample(s)"
@@ -34,28 +38,36 @@ class DimensionEstimator(Estimator):
                 "Use torchid.estimate."
             )
         self._check_features(X, points, reset=True)
-        output = Output.like(X)
-        for name, result in results.items():
-            setattr(self, f"{name}_", output(result))
+        results = Output.like(X)(results)
+        self.dimension_ = results.pop("dimension_")
+        self.__dict__ |= results
         return self
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class NeighborEstimator(DimensionEstimator):
-    """An estimator on the shared neighbour search. These settings are common to all of them.
+    """An estimator on the shared neighbour search.
 
-    Args:
-        metric: as in `torchid.knn`; with ``"precomputed"``, ``X`` is a distance matrix.
-        period: the sides of a periodic box.
-        max_queries: use only this many points, drawn at random, as centres. Their neighbours still come from
-            all the data, so the scale is unchanged and the time is linear in the number of points.
-        device: where to compute; by default, where the data is.
-        random_state: seeds the draw of the queries, and any other that the estimator makes.
+    Parameters
+    ----------
+    metric : str, default="euclidean"
+        As in `torchid.knn`. With ``"precomputed"``, ``X`` holds distances.
+    period : float or array-like of shape (features,), optional
+        The sides of a periodic box.
+    max_queries : int, optional
+        Use only this many points, drawn at random, as centres. Their neighbours still come from all the data,
+        so the scale is unchanged and the time is linear in the number of points.
+    device : str or torch.device, optional
+        Where to compute; by default, where the data is.
+    random_state : int, generator or None, default=0
+        Seeds the draw of the centres, and any other that the estimator makes.
 
-    Attributes:
-        dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.
-        n_points_: the number of distinct points.
-        n_duplicates_: the number of rows that were merged into another.
+    Attributes
+    ----------
+    n_points_ : array of shape (...)
+        The number of distinct points.
+    n_duplicates_ : array of shape (...)
+        The number of rows that were merged into another.
     """
 
     metric: str = "euclidean"
@@ -73,16 +85,29 @@ class NeighborEstimator(DimensionEstimator):
         raise NotImplementedError
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        """The fitted attributes, without their trailing underscores."""
+        """The fitted attributes, by name."""
         raise NotImplementedError
 
     def fit(
         self, X: ArrayLike, y: None = None, *, mask: ArrayLike | None = None, process_group: Group = None
     ) -> Self:
-        """Estimate the dimension of ``(..., points, features)`` data, or of a `torchid.Neighbors`.
+        """Estimate the dimension.
 
-        ``mask``, of shape ``(..., points)``, is true for the rows that belong to each cloud. With a
-        ``process_group``, ``X`` holds this rank's rows and every rank gets the estimate for all.
+        Parameters
+        ----------
+        X : array-like of shape (..., points, features), or Neighbors
+            One cloud, a batch of them, or the result of `torchid.knn`.
+        y : None
+            Ignored.
+        mask : array-like of shape (..., points), optional
+            True for the rows that belong to each cloud.
+        process_group : torch.distributed.ProcessGroup, optional
+            ``X`` then holds this rank's rows, and every rank gets the estimate for all.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         self._check_ranks(process_group)
         if process_group is not None and not self._sums_over_ranks:
@@ -103,7 +128,7 @@ class NeighborEstimator(DimensionEstimator):
             generator=None if self.max_queries is None else self._generator(),
             process_group=process_group,
         )
-        counts = {"n_points": neighborhood.n_points, "n_duplicates": neighborhood.n_duplicates}
+        counts = {"n_points_": neighborhood.n_points, "n_duplicates_": neighborhood.n_duplicates}
         return self._publish(X, neighborhood.source, self._estimate(neighborhood, process_group) | counts)
 
     def _generator(self) -> torch.Generator:
@@ -118,21 +143,3 @@ class NeighborEstimator(DimensionEstimator):
 def ranks(k: int | None, minimum: int = 2, name: str = "k") -> tuple[int, int]:
     """A validated ``k`` as the ranks wanted and needed. ``None`` is 100, or all the other points if fewer."""
     return (100, minimum) if k is None else (check_count(k, name, minimum),) * 2
-
-
-def per_point(
-    neighborhood: Neighborhood, values: Tensor, group: Group, pooled: Tensor | None = None
-) -> dict[str, Any]:
-    """``dimension`` and ``dimension_pw`` from ``(..., queries)`` estimates, by default through their mean.
-
-    A point whose distances are all tied has no finite estimate of its own, and takes the cloud's. If only a
-    sample of the points was queried, ``dimension_pw`` is None.
-    """
-    usable = neighborhood.valid & (values > 0) & (values < 1 / TIE)
-    # Seen from an outlier all its neighbours are equally far, so its own estimate has no bound.
-    dimension = masked_mean(values, inlier_mask(values, usable, group), group) if pooled is None else pooled
-    values = values.where(usable, dimension[..., None])
-    return {
-        "dimension": dimension,
-        "dimension_pw": neighborhood.per_input(values) if neighborhood.rows is None else None,
-    }

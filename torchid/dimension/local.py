@@ -1,27 +1,122 @@
-"""Any estimator as a local one."""
+"""Dimensions of single points: the estimators that average them, and any other estimator as a local one."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
 
 from sklearn.base import clone
+from torch import Tensor
 
-from torchid.dimension.base import DimensionEstimator
-from torchid.dimension.patches import map_patches
+from torchid.dimension.base import DimensionEstimator, NeighborEstimator, ranks
+from torchid.dimension.clusters import sizes_within_clusters
+from torchid.dimension.patches import Patches
+from torchid.dimension.ratios import masked_mean
+from torchid.dimension.ties import TIE, check_ties
+from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Output
-from torchid.neighbors import find_neighborhood
+from torchid.neighbors import Neighborhood, find_neighborhood
+from torchid.numerics import inlier_mask
+
+
+@dataclass(eq=False, repr=False)
+class LocalEstimator(NeighborEstimator):
+    """An estimator that reads a dimension from each point's ``k`` neighbours, and averages them.
+
+    Attributes
+    ----------
+    dimension_pw_ : array of shape (..., points), or None
+        Each input row's own dimension; None under ``max_queries``. A row whose distances are all tied takes
+        the cloud's.
+    """
+
+    k: int | None = None
+
+    _saved = "dimension_pw_"
+    _least_k: ClassVar[int] = 2
+    _minds_ties: ClassVar[bool] = True
+
+    def _ranks(self) -> tuple[int, int]:
+        return ranks(self.k, self._least_k)
+
+    def _compared(self, distances: Tensor) -> Tensor:
+        """The ranks of ``(..., k)`` distances among which ties would defeat the estimator."""
+        return distances
+
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        """``(points,)`` dimensions, from ``(points, k)`` distances or from those neighbours' patches."""
+        raise NotImplementedError
+
+    def _within_clusters(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        """`_local`; unless the user set ``k``, on the neighbours before each point's first gap."""
+        sizes = sizes_within_clusters(distances) if self.k is None else None
+        if sizes is None:
+            return self._local(distances, patches)
+        values, patches = distances.new_empty(len(sizes)), cache(patches)
+        for size in sizes.unique().tolist():
+            rows = (sizes == size).nonzero()[:, 0]
+            values[rows] = self._local(distances[rows, :size], lambda: patches().some(rows, size))  # noqa: B023
+        return values
+
+    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
+        if self._minds_ties:
+            check_ties(type(self).__name__, self._compared(neighborhood.distances), neighborhood.valid, group)
+        values = self._within_clusters(
+            neighborhood.distances.flatten(0, -2), lambda: Patches.of(neighborhood)
+        )
+        return self._pool(neighborhood, values.view(neighborhood.valid.shape), group)
+
+    def _pool(self, neighborhood: Neighborhood, values: Tensor, group: Group) -> dict[str, Any]:
+        """The fitted attributes, given the ``(..., queries)`` local dimensions."""
+        return per_point(neighborhood, values, group)
+
+
+def per_point(
+    neighborhood: Neighborhood, values: Tensor, group: Group, pooled: Tensor | None = None
+) -> dict[str, Any]:
+    """``dimension`` and ``dimension_pw`` from ``(..., queries)`` estimates, by default through their mean.
+
+    A point whose distances are all tied has no finite estimate of its own, and takes the cloud's. If only a
+    sample of the points was queried, ``dimension_pw`` is None.
+    """
+    usable = neighborhood.valid & (values > 0) & (values < 1 / TIE)
+    # Seen from an outlier all its neighbours are equally far, so its own estimate has no bound.
+    dimension = masked_mean(values, inlier_mask(values, usable, group), group) if pooled is None else pooled
+    values = values.where(usable, dimension[..., None])
+    return {
+        "dimension_": dimension,
+        "dimension_pw_": neighborhood.per_input(values) if neighborhood.rows is None else None,
+    }
 
 
 def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
-    """Fit a copy of ``estimator`` to the ``k`` neighbours of every point, many patches at a time.
+    """Fit a copy of any estimator to the neighbours of every point, many patches at a time.
 
-    ``(..., points, features) -> (..., points)``. The neighbours are found with the estimator's metric.
+    Parameters
+    ----------
+    estimator : estimator
+        One of the dimension estimators. The neighbours are found with its metric.
+    X : array-like of shape (..., points, features), or Neighbors
+        The data.
+    k : int, default=100
+        The neighbours in a patch.
+
+    Returns
+    -------
+    array of shape (..., points)
+        Each row's local dimension.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X, _ = torchid.datasets.swiss_roll(500, random_state=0)
+    >>> round(float(torchid.pointwise(torchid.TwoNN(), X, k=50).median()))
+    2
     """
     local, settings = clone(estimator), estimator.get_params()
-    neighborhood = find_neighborhood(
-        X, k, **{name: settings[name] for name in ("metric", "period", "device") if name in settings}
-    )
+    search = {name: settings[name] for name in ("metric", "period", "device") if name in settings}
+    neighborhood = find_neighborhood(X, k, **search)
     # A fit works in chunks of its own, so many patches at once only spread its fixed cost.
     size = k * (64 + (k if neighborhood.space.metric == "precomputed" else neighborhood.source.shape[-1]))
-    values = map_patches(
-        neighborhood, lambda patches: local.fit(patches.data(patches.members)).dimension_, size
-    )
-    return Output.like(X)(neighborhood.per_input(values))
+    values = Patches.of(neighborhood).map(lambda some: local.fit(some.data(some.members)).dimension_, size)
+    return Output.like(X)(neighborhood.per_input(values.view(neighborhood.valid.shape)))

@@ -118,11 +118,3 @@ class Patches:
             return eigenvalues(centred(self.gram()))
         offsets = self._offsets()
         return eigenvalues(smaller_gram(offsets.sub_(offsets.mean(1, keepdim=True))))
-
-
-def map_patches(
-    neighborhood: Neighborhood, function: Callable[[Patches], Tensor], size: int | None = None
-) -> Tensor:
-    """``function`` of every query's patch: ``(..., queries, *its shape)``."""
-    values = Patches.of(neighborhood).map(function, size)
-    return values.view(neighborhood.valid.shape + values.shape[1:])

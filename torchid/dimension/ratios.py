@@ -16,15 +16,50 @@ _NEWTON_STEPS = 4
 
 
 def spacings(distances: Tensor) -> Tensor:
-    """``j log(r_(j+1) / r_j)`` for ``j < k``: ``(..., points, k) -> (..., points, k - 1)``."""
+    """The spacings ``j log(r_(j+1) / r_j)`` for ``j < k``, which are exponential with rate ``d``.
+
+    Parameters
+    ----------
+    distances : Tensor of shape (..., points, k)
+        Ascending neighbour distances.
+
+    Returns
+    -------
+    Tensor of shape (..., points, k - 1)
+        The spacings.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.dimension import ratios
+    >>> ratios.spacings(torch.tensor([[0.0, 1, 2]]).exp())
+    tensor([[1., 2.]])
+    """
     ranks = torch.arange(1, distances.shape[-1], device=distances.device)
     return ranks * (distances[..., 1:] / distances[..., :-1]).log()
 
 
 def ratio_statistic(distances: Tensor) -> Tensor:
-    """The sum of a point's spacings, ``s = sum_j log(r_k / r_j)``: ``(..., points, k) -> (..., points)``.
+    """The sum of a point's spacings, ``s = sum_j log(r_k / r_j)``.
 
     It is Gamma with shape ``k - 1`` and rate ``d``. For ``k = 2`` it is TWO-NN's ``log mu``.
+
+    Parameters
+    ----------
+    distances : Tensor of shape (..., points, k)
+        Ascending neighbour distances.
+
+    Returns
+    -------
+    Tensor of shape (..., points)
+        The sums.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.dimension import ratios
+    >>> ratios.ratio_statistic(torch.tensor([[0.0, 1, 2]]).exp())
+    tensor([3.])
     """
     return (distances[..., -1:] / distances[..., :-1]).log().sum(-1)
 
@@ -55,9 +90,30 @@ def masked_quantile(values: Tensor, q: float, mask: Tensor | None = None) -> Ten
 def pooled_dimension(
     statistic: Tensor, n_ratios: int, mask: Tensor | None = None, group: Group = None
 ) -> Tensor:
-    """The maximum-likelihood dimension ``n_ratios / mean(s)`` from `ratio_statistic`.
+    """The maximum-likelihood dimension ``n_ratios / mean(s)``: the pooled Levina-Bickel estimate.
 
-    ``(..., points) -> (...)``. With ``n_ratios = k - 1`` it is the pooled Levina-Bickel estimate.
+    Parameters
+    ----------
+    statistic : Tensor of shape (..., points)
+        From `ratio_statistic`.
+    n_ratios : int
+        ``k - 1``.
+    mask : Tensor of shape (..., points), optional
+        True for the points that count.
+    group : torch.distributed.ProcessGroup, optional
+        Pool the points of all its ranks, without a gradient.
+
+    Returns
+    -------
+    Tensor of shape (...)
+        The dimension.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.dimension import ratios
+    >>> ratios.pooled_dimension(torch.tensor([1.0, 3.0]), 10)
+    tensor(5.)
     """
     return n_ratios / masked_mean(statistic, mask, group)
 
@@ -82,7 +138,32 @@ def ordered_ratios(
 
 
 def line_fit(log_mu: Tensor, mask: Tensor | None = None, discard: float = 0.1, group: Group = None) -> Tensor:
-    """The slope through the origin of ``-log(1 - F(mu))`` on ``log mu``: ``(..., points) -> (...)``."""
+    """TWO-NN's slope through the origin of ``-log(1 - F(mu))`` on ``log mu``.
+
+    Parameters
+    ----------
+    log_mu : Tensor of shape (..., points)
+        ``log(r_2 / r_1)``.
+    mask : Tensor of shape (..., points), optional
+        True for the points that count.
+    discard : float, default=0.1
+        The share of the largest ratios to set aside.
+    group : torch.distributed.ProcessGroup, optional
+        Pool the points of all its ranks, without a gradient.
+
+    Returns
+    -------
+    Tensor of shape (...)
+        The dimension.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.dimension import ratios
+    >>> log_mu = -torch.linspace(0.001, 1, 1000).log() / 4
+    >>> round(float(ratios.line_fit(log_mu)), 1)
+    4.0
+    """
     x, y, _ = ordered_ratios(log_mu, mask, discard, group)
     return (x * y).sum(-1) / x.square().sum(-1)
 
@@ -90,10 +171,33 @@ def line_fit(log_mu: Tensor, mask: Tensor | None = None, discard: float = 0.1, g
 def gride(
     log_mu: Tensor, n1: Tensor | int, n2: Tensor | int, mask: Tensor | None = None, group: Group = None
 ) -> Tensor:
-    """The likeliest dimension given ``x = log(r_n2 / r_n1)``: ``(..., points) -> (...)``.
+    """The likeliest dimension given ``x = log(r_n2 / r_n1)``.
 
     It solves ``n - 1 + (n2 - n1 - 1) sum h(d x) = (n2 - 1) d sum x``, with ``h(u) = u / (1 - exp(-u))``.
-    The ranks may be tensors that broadcast against ``(...)``.
+
+    Parameters
+    ----------
+    log_mu : Tensor of shape (..., points)
+        The values of ``x``.
+    n1, n2 : int or Tensor
+        The ranks; tensors broadcast against ``(...)``.
+    mask : Tensor of shape (..., points), optional
+        True for the points that count.
+    group : torch.distributed.ProcessGroup, optional
+        Pool the points of all its ranks, without a gradient.
+
+    Returns
+    -------
+    Tensor of shape (...)
+        The dimension.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from torchid.dimension import ratios
+    >>> log_mu = -torch.linspace(0.001, 1, 1000).log() / 4
+    >>> round(float(ratios.gride(log_mu, 1, 2)), 1)
+    4.0
     """
     count, summed = masked_count(log_mu, mask, group), masked_sum(log_mu, mask, group)
     between = n2 - n1 - 1

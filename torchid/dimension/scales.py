@@ -1,4 +1,4 @@
-"""The dimension as a function of scale, from one search: Gride's ladder of ranks, and decimation."""
+"""The dimension as a function of scale, from one search: Gride at doubling ranks, and decimation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,23 @@ from torchid.state import Storable
 class Scales(Storable):
     """A curve of dimension against scale, from fine to coarse.
 
-    Attributes:
-        ranks: ``(scales,)``: how many of the data's points lie within each scale's outer radius.
-        radii: ``(..., scales)``: the mean of that radius.
-        dimensions: ``(..., scales)``.
-        intervals: ``(..., scales, 2)``, for the sampling error.
+    Attributes
+    ----------
+    ranks : array of shape (scales,)
+        How many of the data's points lie within each scale's outer radius.
+    radii : array of shape (..., scales)
+        The mean of that radius.
+    dimensions : array of shape (..., scales)
+        The dimension at each scale.
+    intervals : array of shape (..., scales, 2)
+        Their confidence intervals, for the sampling error.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X, _ = torchid.datasets.swiss_roll(2000, random_state=0)
+    >>> torchid.Gride(max_rank=8).fit(X).scales_.dimensions.round().tolist()
+    [2.0, 2.0, 2.0]
     """
 
     ranks: Any
@@ -29,7 +41,18 @@ class Scales(Storable):
     intervals: Any
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the curve, and return the Axes."""
+        """Draw the curve.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The Axes.
+        """
         from torchid.plot.dimension import plot_scales
 
         return plot_scales(self, ax)

@@ -13,7 +13,15 @@ _FEW_TIES = 15
 
 
 class TiesError(ValueError):
-    """Too many neighbour distances are equal for an estimator that assumes continuous data."""
+    """Too many neighbour distances are equal for an estimator that assumes continuous data.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> torchid.TwoNN().fit([[row, column] for row in range(9) for column in range(9)])
+    Traceback (most recent call last):
+    torchid.dimension.ties.TiesError: 100% of the neighbour distances that TwoNN compares are ties...
+    """
 
 
 def tied_share(distances: Tensor) -> Tensor:

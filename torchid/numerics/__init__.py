@@ -1,12 +1,19 @@
 """Numerical building blocks that several parts share."""
 
 from torchid.numerics.outliers import inlier_mask, outlier_radius
-from torchid.numerics.pca import PrincipalComponents, eigenvalues, leading_axes, smaller_gram
+from torchid.numerics.pca import (
+    PrincipalComponents,
+    covariance_spectrum,
+    eigenvalues,
+    leading_axes,
+    smaller_gram,
+)
 from torchid.numerics.tensors import as_words, flagged_rows, full_float32, median, take_rows, tree_roots
 
 __all__ = [
     "PrincipalComponents",
     "as_words",
+    "covariance_spectrum",
     "eigenvalues",
     "flagged_rows",
     "full_float32",

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from torchid.memory import check_memory, chunks
+from torchid.numerics.tensors import median
+
 # cuSOLVER takes a workspace for each matrix of a batch, and refuses about 32,000 of them.
 _MOST_MATRICES = 2048
 # Block Lanczos with these converges on any spectrum in which the leading axes are distinct enough to matter.
@@ -79,6 +82,53 @@ class PrincipalComponents:
 
     def _scaled_vectors(self, count: int) -> Tensor:
         return self._vectors[..., :count] * self.squares[..., None, :count].abs().rsqrt()
+
+
+def covariance_spectrum(
+    points: Tensor, mask: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """``(batch, min(points, features))`` principal variances of ``(batch, points, features)``.
+
+    The products are taken in ``dtype``, unless the squares leave its range.
+    """
+    n_clouds, n_points, n_features = points.shape
+    check_memory(24 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", device)
+    count = torch.tensor(n_points, device=device) if mask is None else mask.sum(1)[:, None, None]
+    # Sums about a point amid the data don't cancel, however far the data or an outlier lie from the origin.
+    if mask is None:
+        origin = median(points[:, :: -(-n_points // 15)].to(device, dtype), 1)
+    else:
+        first = mask.byte().argmax(1).to(points.device)
+        origin = points.take_along_dim(first[:, None, None], 1).to(device, dtype)
+
+    def shifted(rows: slice, centre: Tensor) -> Tensor:
+        part = points[:, rows].to(device, dtype) - centre
+        return part if mask is None else part.mul_(mask[:, rows, None])
+
+    if n_features > n_points:
+        vectors = shifted(slice(None), origin + shifted(slice(None), origin).sum(1, keepdim=True) / count)
+        scatter = vectors.new_zeros(n_clouds, n_points, n_points).baddbmm_(vectors, vectors.mT).double()
+    else:
+        scatter = origin.new_zeros(n_clouds, n_features, n_features, dtype=torch.float64)
+        sums, product = torch.zeros_like(scatter[:, :1]), torch.zeros_like(scatter, dtype=dtype)
+        # Only the lower triangle is read, so a block of the upper one is left out.
+        half = n_features // 2 * (n_features >= 64)
+        for rows in chunks(n_points, 2 * dtype.itemsize * n_clouds * n_features, device):
+            part = shifted(rows, origin)
+            sums += part.sum(1, keepdim=True)
+            product[:, :half, :half].baddbmm_(part[..., :half].mT, part[..., :half], beta=0)
+            product[:, half:].baddbmm_(part[..., half:].mT, part, beta=0)
+            scatter += product
+        scatter -= sums.mT * sums / count
+    spread, limits = scatter.diagonal(0, 1, 2).sum(1), torch.finfo(dtype)
+    if ((spread > n_points * limits.tiny / limits.eps) & (spread < limits.max)).all():
+        return eigenvalues(scatter) / (count.view(-1, 1) - 1)
+    if dtype != torch.float64:
+        return covariance_spectrum(points, mask, device)
+    raise ValueError(
+        f"The variance of X, with n_samples={n_points}, is zero or beyond float64: its rows are all "
+        "equal, or it needs rescaling."
+    )
 
 
 def leading_axes(

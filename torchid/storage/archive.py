@@ -31,6 +31,22 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted estimator, or a result such as that of `estimate`, to one file.
 
     The file appears whole or not at all, and replaces any file of that name.
+
+    Parameters
+    ----------
+    fitted : estimator or result
+        One of torchid's own. Those that can judge new rows by their neighbours hold the data, and so does
+        their file.
+    path : str or path-like
+        The file to write.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> fitted = torchid.TwoNN().fit(torchid.datasets.random_manifold(200))
+    >>> torchid.save(fitted, "fit.torchid")
+    >>> bool(torchid.load("fit.torchid").dimension_ == fitted.dimension_)
+    True
     """
     if isinstance(fitted, BaseEstimator):
         check_is_fitted(fitted)
@@ -49,9 +65,29 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], device: Device = "cpu") -> Any:
-    """Read what `save` wrote, with its tensors on ``device``, wherever it was fitted.
+    """Read what `save` wrote, in this release or an earlier one.
 
     Only torchid's own classes are built, and no code from the file runs.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file.
+    device : str or torch.device, default="cpu"
+        Where its tensors go, wherever it was fitted.
+
+    Returns
+    -------
+    estimator or result
+        What was saved.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> fitted = torchid.TwoNN().fit(torchid.datasets.random_manifold(200))
+    >>> torchid.save(fitted, "fit.torchid")
+    >>> bool(torchid.load("fit.torchid").dimension_ == fitted.dimension_)
+    True
     """
     target = resolve_device(device, torch.empty(0))
     with open(path, "rb") as file:

@@ -1,21 +1,20 @@
 """Estimators that use the distances and angles between a point's neighbours: TLE and ESS."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, per_point, ranks
-from torchid.dimension.clusters import within_clusters
-from torchid.dimension.patches import Patches, centred, map_patches
-from torchid.dimension.ties import TIE, check_ties
-from torchid.distributed import Group
+from torchid.dimension.local import LocalEstimator
+from torchid.dimension.patches import Patches, centred
+from torchid.dimension.ties import TIE
 from torchid.inputs import check_choice
-from torchid.neighbors import Neighborhood
 
 _MAX_DIMENSION = 8192
+# Chance lifts the estimate of a patch of three neighbours to this multiple of its features and a few more.
+_SLACK, _SPARE = 4, 5
 
 
 def tight_locality(gram: Tensor) -> Tensor:
@@ -70,60 +69,64 @@ def skewness_dimension(skewness: Tensor, statistic: str = "sine") -> Tensor:
 
 
 @dataclass(eq=False, repr=False)
-class TLE(NeighborEstimator):
-    """The mean of `tight_locality` over the points (Amsaleg et al., 2019), each in ``dimension_pw_``.
+class TLE(LocalEstimator):
+    """Tight local estimation (Amsaleg et al., 2019): Hill's estimator on all distances within a patch.
 
     scikit-dimension drops pairs closer than an absolute 1e-4. Here that limit is relative to the
     neighbourhood's radius, so that the answer doesn't depend on the data's unit.
+
+    Parameters
+    ----------
+    k : int, default=20
+        The neighbours of each point.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.TLE().fit(X).dimension_))
+    3
     """
 
     k: int = 20
 
-    _sums_over_ranks = False
+    _least_k, _sums_over_ranks = 3, False
 
-    _saved = "dimension_pw_"
-
-    def _ranks(self) -> tuple[int, int]:
-        return ranks(self.k, 3)
-
-    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("TLE", neighborhood.distances, neighborhood.valid)
-        return per_point(
-            neighborhood, map_patches(neighborhood, lambda patches: tight_locality(patches.gram())), group
-        )
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        return patches().map(lambda some: tight_locality(some.gram()))
 
 
 @dataclass(eq=False, repr=False)
-class ESS(NeighborEstimator):
+class ESS(LocalEstimator):
     """Expected simplex skewness (Johnsson et al., 2015), as ``dimension_pw_`` and their mean.
 
     It reads the angles between pairs of neighbours, seen from their mean. All pairs are used, where
     scikit-dimension draws 5,000 of them above ``k = 100``.
 
-    Args:
-        k: the neighbours in a patch. ``None`` takes up to 100, within the point's own cluster.
-        statistic: ``"sine"`` (the paper's ESSa with triangles) or ``"cosine"`` (ESSb).
+    Parameters
+    ----------
+    k : int, optional
+        The neighbours in a patch. By default up to 100, within the point's own cluster.
+    statistic : {"sine", "cosine"}, default="sine"
+        The paper's ESSa with triangles, or its ESSb.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.ESS().fit(X).dimension_))
+    3
     """
 
-    k: int | None = None
     statistic: str = "sine"
 
-    _sums_over_ranks = False
+    _least_k, _sums_over_ranks, _minds_ties = 3, False, False
 
-    _saved = "dimension_pw_"
-
-    def _ranks(self) -> tuple[int, int]:
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
         check_choice(self.statistic, "statistic", ("sine", "cosine"))
-        return ranks(self.k, 3)
-
-    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        def measure(some: Patches) -> Tensor:
-            return simplex_skewness(centred(some.gram()), self.statistic)
-
-        patches = Patches.of(neighborhood)
-        skewness = within_clusters(neighborhood, self.k, lambda rows, k: patches.some(rows, k).map(measure))
+        found = patches()
+        skewness = found.map(lambda some: simplex_skewness(centred(some.gram()), self.statistic))
         values = skewness_dimension(skewness, self.statistic)
-        if neighborhood.space.metric != "hamming":
-            # Equally distant points, such as one-hot codes, are nearer to orthogonal than random ones.
-            values = values.masked_fill(values > 4 * neighborhood.source.shape[-1] + 20, math.inf)
-        return per_point(neighborhood, values, group)
+        # Equally distant points, such as one-hot codes, are nearer to orthogonal than random ones.
+        most = math.inf if found.space.metric == "hamming" else _SLACK * (found.source.shape[-1] + _SPARE)
+        return values.masked_fill(values > most, math.inf)

@@ -76,14 +76,29 @@ class BID(DimensionEstimator):
     Features that take two values are read as bits. DADApy minimises the same divergence by a random search;
     here it is solved, and pairs of equal rows are left out of the fit.
 
-    Args:
-        quantile: the distances that are fitted, nearest first, hold at most this share of the pairs,
-            unless that leaves fewer than three.
-        max_queries: count the distances from at most this many points, drawn at random, to all.
+    Parameters
+    ----------
+    quantile : float, default=0.5
+        The distances that are fitted, nearest first, hold at most this share of the pairs, unless that leaves
+        fewer than three.
+    max_queries : int, default=4096
+        Count the distances from at most this many points, drawn at random, to all.
+    device : str or torch.device, optional
+        Where to compute; by default, where the data is.
+    random_state : int, generator or None, default=0
+        Seeds that draw.
 
-    Attributes:
-        dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.
-        slope_: ``(...)``, the growth of the dimension with distance; 0 for independent bits.
+    Attributes
+    ----------
+    slope_ : array of shape (...)
+        The growth of the dimension with distance; 0 for independent bits.
+
+    Examples
+    --------
+    >>> import numpy as np, torchid
+    >>> bits = np.random.default_rng(0).random((500, 20)) < 0.5
+    >>> round(float(torchid.BID().fit(bits).dimension_))
+    20
     """
 
     quantile: float = 0.5
@@ -95,7 +110,20 @@ class BID(DimensionEstimator):
     _saved = "slope_"
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
-        """Estimate the dimension of ``(..., points, features)`` binary data."""
+        """Estimate the dimension.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., points, features)
+            Features that take two values each.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         quantile = check_number(self.quantile, "quantile", 0, 1)
         points = as_points(X, device=self.device, batched=True)
         clouds = points.view(-1, *points.shape[-2:])
@@ -117,4 +145,4 @@ class BID(DimensionEstimator):
                 f"BID needs 3 different distances above 0, but n_samples={bits.shape[1]} give {fewest}."
             )
         dimension, slope = (values.view(points.shape[:-2]) for values in binary_dimension(histogram))
-        return self._publish(X, points, {"dimension": dimension, "slope": slope})
+        return self._publish(X, points, {"dimension_": dimension, "slope_": slope})

@@ -82,7 +82,22 @@ def _count_directly(cloud: Cloud, rows: Tensor, valid: Tensor, radii: Tensor) ->
 class CorrInt(NeighborEstimator):
     """The correlation dimension (Grassberger and Procaccia, 1983): the slope of log pairs on log radius.
 
-    The two radii, ``radii_``, are the median distances to the neighbours of ranks ``k1`` and ``k2``.
+    Parameters
+    ----------
+    k1, k2 : int, default=10, 20
+        The two radii are the median distances to the neighbours of these ranks.
+
+    Attributes
+    ----------
+    radii_ : array of shape (..., 2)
+        Those radii.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.CorrInt().fit(X).dimension_))
+    3
     """
 
     k1: int = 10
@@ -105,4 +120,4 @@ class CorrInt(NeighborEstimator):
         radii = masked_quantile(lengths[..., [self.k1 - 1, -1]].mT, 0.5, valid[:, None])
         counts = count_pairs(cloud, rows, lengths, valid, radii)
         slope = counts.to(radii).log().diff() / radii.log().diff()
-        return {"dimension": slope.view(batch), "radii": radii.view(*batch, 2)}
+        return {"dimension_": slope.view(batch), "radii_": radii.view(*batch, 2)}

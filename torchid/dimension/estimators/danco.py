@@ -22,7 +22,7 @@ from torchid.sampling import make_generator
 _REFERENCE_QUERIES = 1024
 # Beyond this size a reference costs much, and its statistics move little.
 _MAX_REFERENCE_POINTS = 2**17
-_LADDER = np.unique(np.geomspace(1, 2048, 26).round().astype(int))
+_DIMENSIONS = np.unique(np.geomspace(1, 2048, 26).round().astype(int))
 _CANDIDATES = 256
 _QUADRATURE = 128
 
@@ -83,17 +83,17 @@ def _ball(n_points: int, dimension: int, k: int, device: torch.device) -> list[f
 
 
 def _closest_ball(data: Tensor, n_points: int, k: int) -> float:
-    """Walk up a ladder of dimensions until the divergence rises, then interpolate between the rungs."""
-    ladder: list[int] = []
+    """Try rising dimensions until the divergence rises, then interpolate between them."""
+    tried: list[int] = []
     balls = data.new_empty(0, 3)
-    start = int(_LADDER.searchsorted(0.8 * float(data[0]), "right")) - 1
-    for dimension in _LADDER[max(0, min(start, len(_LADDER) - 2)) :].tolist():
+    start = int(_DIMENSIONS.searchsorted(0.8 * float(data[0]), "right")) - 1
+    for dimension in _DIMENSIONS[max(0, min(start, len(_DIMENSIONS) - 2)) :].tolist():
         ball = _ball(min(n_points, _MAX_REFERENCE_POINTS), dimension, k, data.device)
-        ladder, balls = [*ladder, dimension], torch.cat([balls, data.new_tensor([ball])])
-        if int(divergence(data, balls, k).argmin()) < len(ladder) - 1:
+        tried, balls = [*tried, dimension], torch.cat([balls, data.new_tensor([ball])])
+        if int(divergence(data, balls, k).argmin()) < len(tried) - 1:
             break
-    candidates = np.geomspace(ladder[0], ladder[-1], _CANDIDATES)
-    between = data.new_tensor(PchipInterpolator(ladder, balls.cpu().numpy())(candidates))
+    candidates = np.geomspace(tried[0], tried[-1], _CANDIDATES)
+    between = data.new_tensor(PchipInterpolator(tried, balls.cpu().numpy())(candidates))
     return candidates[int(divergence(data, between, k).argmin())]
 
 
@@ -106,6 +106,18 @@ class DANCo(NeighborEstimator):
     Here a few dimensions around the answer are simulated and remembered for the next fit, and idle features
     don't change the answer. Its mean angle, an arctangent, also jumps by pi past a right angle; this one
     doesn't. The answers can differ by one.
+
+    Parameters
+    ----------
+    k : int, default=10
+        The neighbours of each point.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.DANCo().fit(X).dimension_))
+    3
     """
 
     k: int = 10
@@ -124,4 +136,4 @@ class DANCo(NeighborEstimator):
                 data.view(-1, 3), neighborhood.n_points.flatten().tolist(), strict=True
             )
         ]
-        return {"dimension": data.new_tensor(found).view(data.shape[:-1])}
+        return {"dimension_": data.new_tensor(found).view(data.shape[:-1])}

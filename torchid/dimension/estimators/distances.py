@@ -1,15 +1,17 @@
 """Estimators that read each point's first ``k`` neighbour distances, ``r_1 <= ... <= r_k``."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, per_point, ranks
-from torchid.dimension.clusters import within_clusters
+from torchid.dimension.base import NeighborEstimator, ranks
 from torchid.dimension.intervals import effective_count, gamma_interval, pooled_design
+from torchid.dimension.local import LocalEstimator, per_point
+from torchid.dimension.patches import Patches
 from torchid.dimension.ratios import gride, masked_count, masked_mean, pooled_dimension, ratio_statistic
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
@@ -42,80 +44,95 @@ def binomial(distances: Tensor, ratio: Tensor, mask: Tensor | None = None, group
 
 
 @dataclass(eq=False, repr=False)
-class MLE(NeighborEstimator):
+class MLE(LocalEstimator):
     """The likeliest dimension given ``k - 1`` independent ratios per point (Levina and Bickel, 2004).
 
-    Attributes:
-        dimension_pw_: ``(..., points)`` values of ``(k - 1) / sum_j log(r_k / r_j)``, one per input row.
-        dimension_: their harmonic mean over the distinct points.
-        interval_: ``(..., 2)`` at the level ``confidence``. It covers sampling error, not bias.
+    A point's own dimension is ``(k - 1) / sum_j log(r_k / r_j)``, and the cloud's is their harmonic mean.
 
-    See `NeighborEstimator` for the other settings and attributes.
+    Parameters
+    ----------
+    k : int, default=20
+        The neighbours of each point.
+    confidence : float, default=0.95
+        The level of the intervals.
+
+    Attributes
+    ----------
+    interval_ : array of shape (..., 2)
+        The confidence interval of ``dimension_``. It covers sampling error, not bias.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.MLE().fit(X).dimension_))
+    3
     """
 
     k: int = 20
     _: KW_ONLY
     confidence: float = 0.95
 
-    _saved = "dimension_pw_ interval_"
+    _saved = "interval_"
 
-    def _ranks(self) -> tuple[int, int]:
-        return ranks(self.k)
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        return (distances.shape[-1] - 1) / ratio_statistic(distances)
 
-    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("MLE", neighborhood.distances, neighborhood.valid, group)
-        k, statistic = neighborhood.distances.shape[-1], ratio_statistic(neighborhood.distances)
-        dimension = pooled_dimension(statistic, k - 1, neighborhood.valid, group)
-        worth = effective_count(
-            masked_count(statistic, neighborhood.valid, group), neighborhood.n_points, pooled_design(k)
-        )
+    def _pool(self, neighborhood: Neighborhood, values: Tensor, group: Group) -> dict[str, Any]:
+        k, valid = neighborhood.distances.shape[-1], neighborhood.valid
+        dimension = 1 / masked_mean(1 / values, valid, group)
+        worth = effective_count(masked_count(values, valid, group), neighborhood.n_points, pooled_design(k))
         interval = gamma_interval(dimension, worth * (k - 1), self.confidence)
-        return per_point(neighborhood, (k - 1) / statistic, group, dimension) | {"interval": interval}
+        return per_point(neighborhood, values, group, dimension) | {"interval_": interval}
 
 
 @dataclass(eq=False, repr=False)
-class MOM(NeighborEstimator):
-    """The method of moments (Amsaleg et al., 2018): `moments` as ``dimension_pw_``, and their mean.
+class MOM(LocalEstimator):
+    """The method of moments (Amsaleg et al., 2018): the mean of ``mean(r) / (r_k - mean(r))``.
 
-    ``k=None`` takes up to 100 neighbours, within the point's own cluster.
+    Parameters
+    ----------
+    k : int, optional
+        The neighbours in a patch. By default up to 100, within the point's own cluster.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.MOM().fit(X).dimension_))
+    3
     """
 
-    k: int | None = None
-
-    _saved = "dimension_pw_"
-
-    def _ranks(self) -> tuple[int, int]:
-        return ranks(self.k)
-
-    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("MOM", neighborhood.distances, neighborhood.valid, group)
-        distances = neighborhood.distances.flatten(0, -2)
-        values = within_clusters(neighborhood, self.k, lambda rows, k: moments(distances[rows, :k]))
-        return per_point(neighborhood, values, group)
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        return moments(distances)
 
 
 @dataclass(eq=False, repr=False)
-class MADA(NeighborEstimator):
-    """The mean of `doubling` over the points (Farahmand et al., 2007), each in ``dimension_pw_``.
+class MADA(LocalEstimator):
+    """The mean of ``log(k / j) / log(r_k / r_j)``, with ``j = k // 2`` (Farahmand et al., 2007).
 
     For an odd ``k``, scikit-dimension keeps ``log 2`` as the numerator although the ranks are further apart.
+
+    Parameters
+    ----------
+    k : int, default=20
+        The neighbours of each point.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.MADA().fit(X).dimension_))
+    3
     """
 
     k: int = 20
 
-    _saved = "dimension_pw_"
+    def _compared(self, distances: Tensor) -> Tensor:
+        return distances[..., distances.shape[-1] // 2 - 1 :]
 
-    def _ranks(self) -> tuple[int, int]:
-        return ranks(self.k)
-
-    def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties(
-            "MADA",
-            neighborhood.distances[..., neighborhood.distances.shape[-1] // 2 - 1 :],
-            neighborhood.valid,
-            group,
-        )
-        return per_point(neighborhood, doubling(neighborhood.distances), group)
+    def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
+        return doubling(distances)
 
 
 @dataclass(eq=False, repr=False)
@@ -124,6 +141,18 @@ class MiND_ML(NeighborEstimator):
 
     This is Gride's likelihood at the ranks 1 and ``k + 1``. scikit-dimension caps the answer at 10 unless
     told otherwise; there is no cap here.
+
+    Parameters
+    ----------
+    k : int, default=20
+        The farther rank, less one.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.MiND_ML().fit(X).dimension_))
+    3
     """
 
     k: int = 20
@@ -134,17 +163,32 @@ class MiND_ML(NeighborEstimator):
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         check_ties("MiND_ML", neighborhood.distances[..., :2], neighborhood.valid, group)
         log_mu = (neighborhood.distances[..., -1] / neighborhood.distances[..., 0]).log()
-        return {"dimension": gride(log_mu, 1, neighborhood.distances.shape[-1], neighborhood.valid, group)}
+        return {"dimension_": gride(log_mu, 1, neighborhood.distances.shape[-1], neighborhood.valid, group)}
 
 
 @dataclass(eq=False, repr=False)
 class Binomial(NeighborEstimator):
     """The dimension from the share of neighbours in a smaller, concentric ball (Di Noia et al., 2024).
 
-    Args:
-        k: the rank of the neighbour that sets the outer radius.
-        ratio: the inner radius over the outer. By default the inner ball holds the fifth of the neighbours at
-            which the estimate varies least; ``ratio_`` is the value used.
+    Parameters
+    ----------
+    k : int, default=20
+        The rank of the neighbour that sets the outer radius.
+    ratio : float, optional
+        The inner radius over the outer. By default the inner ball holds the fifth of the neighbours at which
+        the estimate varies least.
+
+    Attributes
+    ----------
+    ratio_ : array of shape (...)
+        The ratio that was used.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.Binomial().fit(X).dimension_))
+    3
     """
 
     k: int = 20
@@ -170,6 +214,6 @@ class Binomial(NeighborEstimator):
                 neighborhood.n_points, check_number(self.ratio, "ratio", 0, 1), dtype=torch.float64
             )
         return {
-            "dimension": binomial(neighborhood.distances, ratio, neighborhood.valid, group),
-            "ratio": ratio,
+            "dimension_": binomial(neighborhood.distances, ratio, neighborhood.valid, group),
+            "ratio_": ratio,
         }

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchid.dimension.base import NeighborEstimator, per_point
+from torchid.dimension.base import NeighborEstimator
+from torchid.dimension.local import per_point
 from torchid.dimension.ratios import masked_mean
 from torchid.distributed import Group
 from torchid.inputs import check_choice, check_number
@@ -62,8 +63,24 @@ class FisherS(NeighborEstimator):
     pairs, and ``dimension_pw_`` from each point's own share, counted as at least one point. Where one
     component is left, scikit-dimension's formula gives 0.89, and this gives 1.
 
-    Args:
-        condition_number: components whose variance is smaller than the largest by this factor are dropped.
+    Parameters
+    ----------
+    condition_number : float, default=10.0
+        Components whose variance is smaller than the largest by this factor are dropped.
+
+    Attributes
+    ----------
+    dimension_pw_ : array of shape (..., points), or None
+        Each input row's own dimension; None under ``max_queries``.
+    alpha_ : array of shape (...)
+        The threshold that was used.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.FisherS().fit(X).dimension_))
+    3
     """
 
     condition_number: float = 10.0
@@ -104,4 +121,4 @@ class FisherS(NeighborEstimator):
         others = neighborhood.n_points - 1
         dimension = sphere_dimension(masked_mean(counts, neighborhood.valid) / others, alpha)
         each = sphere_dimension(counts.clamp_min(1) / others[..., None], alpha[..., None])
-        return per_point(neighborhood, each, group, dimension) | {"alpha": alpha}
+        return per_point(neighborhood, each, group, dimension) | {"alpha_": alpha}

@@ -21,6 +21,7 @@ from torchid.numerics import tree_roots
 
 _SIZES = 8
 _TREE_NEIGHBORS = 24
+# Edges count in full up to this multiple of the typical radius.
 _SPARSE = 3
 
 
@@ -31,7 +32,7 @@ def growth_dimension(sizes: Tensor, mean_edges: Tensor, power: float) -> Tensor:
 
 
 def sparse_weights(distances: Tensor, mask: Tensor, group: Group = None) -> Tensor:
-    """Factors on the points' edges: ``(..., points, k) -> (..., points)``, 1 except where points are sparse.
+    """Factors on the points' edges: ``(..., points, k) -> (..., points)``, below 1 where points are sparse.
 
     An outlier's edge doesn't shrink as points are added, and can be longer than all the others together. Each
     region's length follows the same law, so weights that are equal in all subsamples change no exponent.
@@ -82,6 +83,20 @@ class KNNGraph(NeighborEstimator):
 
     scikit-dimension bootstraps a few tiny samples and rounds to a whole number. Here the length is averaged
     over all subsamples exactly, so the estimate is not random, and it is not rounded.
+
+    Parameters
+    ----------
+    k : int, default=2
+        The neighbours of each point.
+    power : float, default=1.0
+        The exponent of the edge lengths.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.KNNGraph().fit(X).dimension_))
+    3
     """
 
     k: int = 2
@@ -99,7 +114,7 @@ class KNNGraph(NeighborEstimator):
         )
         edges = masked_mean(lengths.mT**power, neighborhood.valid[..., None, :], group)
         shares = torch.logspace(-2, 0, _SIZES, base=2, dtype=edges.dtype, device=edges.device)
-        return {"dimension": growth_dimension(shares, thinned_edges(edges, self.k, shares), power)}
+        return {"dimension_": growth_dimension(shares, thinned_edges(edges, self.k, shares), power)}
 
 
 @dataclass(eq=False, repr=False)
@@ -111,9 +126,19 @@ class PH(NeighborEstimator):
     except for bridges between separate clusters; those don't shrink with more points, and would inflate the
     estimate.
 
-    Args:
-        power: the exponent of the lifetimes.
-        n_subsamples: how many random subsamples to fit. By default 32, and more below 256 points.
+    Parameters
+    ----------
+    power : float, default=1.0
+        The exponent of the lifetimes.
+    n_subsamples : int, optional
+        How many random subsamples to fit. By default 32, and more below 256 points.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.PH().fit(X).dimension_))
+    3
     """
 
     power: float = 1.0
@@ -162,4 +187,4 @@ class PH(NeighborEstimator):
             terms = torch.stack([lengths[edge] ** power, torch.ones_like(lengths[edge])], 1)
             sums[part].index_put_((sample, first[edge] // n_rows), terms, accumulate=True)
         dimension = growth_dimension(sizes.T, (sums[..., 0] / sums[..., 1]).T, power)
-        return {"dimension": dimension.view(neighborhood.n_points.shape)}
+        return {"dimension_": dimension.view(neighborhood.n_points.shape)}

@@ -63,17 +63,35 @@ class Lattice(DimensionEstimator):
 
     Repeated rows are kept: on a lattice they are neighbours at distance 0.
 
-    Args:
-        radius: the outer radius, in lattice steps. By default, the median distance to the 20th neighbour, and
-            at least 2.
-        inner_radius: by default half of ``radius``, rounded down.
-        metric: ``"manhattan"``, ``"hamming"`` (steps are differing features) or ``"precomputed"``.
-        period: the sides of a periodic box.
-        max_queries: count around at most this many points, drawn at random.
+    Parameters
+    ----------
+    radius : int, optional
+        The outer radius, in lattice steps. By default the median distance to the 20th neighbour, and at least
+        2.
+    inner_radius : int, optional
+        By default half of ``radius``, rounded down.
+    metric : {"manhattan", "hamming", "precomputed"}, default="manhattan"
+        With ``"hamming"``, a step is a feature that differs.
+    period : int or array-like of shape (features,), optional
+        The sides of a periodic box.
+    max_queries : int, default=4096
+        Count the distances from at most this many points, drawn at random, to all.
+    device : str or torch.device, optional
+        Where to compute; by default, where the data is.
+    random_state : int, generator or None, default=0
+        Seeds that draw.
 
-    Attributes:
-        dimension_: ``(...)``, for ``X`` of shape ``(..., points, features)``.
-        radii_: ``(..., 2)``, inner and outer.
+    Attributes
+    ----------
+    radii_ : array of shape (..., 2)
+        The inner and the outer radius.
+
+    Examples
+    --------
+    >>> import numpy as np, torchid
+    >>> X = np.random.default_rng(0).integers(20, size=(1000, 3))
+    >>> round(float(torchid.Lattice(period=20).fit(X).dimension_))
+    3
     """
 
     radius: int | None = None
@@ -88,7 +106,20 @@ class Lattice(DimensionEstimator):
     _saved = "radii_"
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
-        """Estimate the dimension of ``(..., points, features)`` whole numbers."""
+        """Estimate the dimension.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., points, features)
+            Whole numbers.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         check_choice(self.metric, "metric", ("manhattan", "hamming", "precomputed"))
         points = as_points(X, device=self.device, batched=True)
         space = Space.checked(self.metric, self.period, points.shape[-1])
@@ -125,7 +156,9 @@ class Lattice(DimensionEstimator):
                 f"{radii.tolist()[:3]} hold {counts.tolist()[:3]}. Set radius and inner_radius."
             )
         dimension, batch = lattice_dimension(radii.double(), counts), points.shape[:-2]
-        return self._publish(X, points, {"dimension": dimension.view(batch), "radii": radii.view(*batch, 2)})
+        return self._publish(
+            X, points, {"dimension_": dimension.view(batch), "radii_": radii.view(*batch, 2)}
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

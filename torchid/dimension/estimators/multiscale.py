@@ -15,12 +15,33 @@ from torchid.neighbors import Neighborhood
 
 @dataclass(eq=False, repr=False)
 class _ScaleEstimator(NeighborEstimator):
+    """An estimator with a curve over scales.
+
+    Attributes
+    ----------
+    interval_ : array of shape (..., 2)
+        The confidence interval of ``dimension_``. It covers sampling error, not bias.
+    scales_ : Scales
+        The dimension against the scale.
+    """
+
     scales_: Scales = field(init=False)
 
     _saved = "interval_ scales_"
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the dimension against the scale, and return the Axes."""
+        """Draw the dimension against the scale.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The Axes.
+        """
         check_is_fitted(self)
         return self.scales_.plot(ax)
 
@@ -32,13 +53,26 @@ class Gride(_ScaleEstimator):
     scikit-dimension drops ties and ratios far above the median, which biases the estimate upward in one or
     two dimensions. All are kept here; the answers are equal wherever it drops none.
 
-    Args:
-        n1, n2: the ranks behind ``dimension_``; ``n2`` defaults to ``2 * n1``. Higher ranks see past noise.
-        max_rank: ``scales_`` holds the ranks (1, 2), (2, 4), ... up to this one, capped at the number of
-            other points. ``max_rank=2`` saves the wider search.
-        confidence: the level of ``interval_`` and of ``scales_.intervals``.
+    Parameters
+    ----------
+    n1 : int, default=1
+        The nearer rank behind ``dimension_``. Higher ranks see past noise.
+    n2 : int, optional
+        The farther one; by default ``2 * n1``.
+    max_rank : int, default=64
+        ``scales_`` holds the ranks (1, 2), (2, 4), ... up to this one, capped at the number of other points.
+        ``max_rank=2`` saves the wider search.
+    confidence : float, default=0.95
+        The level of the intervals.
 
-    See `NeighborEstimator` for the other settings and attributes.
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.Gride(4).fit(X).dimension_))
+    3
+    >>> torchid.Gride(max_rank=8).fit(X).scales_.ranks.tolist()
+    [2, 4, 8]
     """
 
     n1: int = 1
@@ -55,10 +89,10 @@ class Gride(_ScaleEstimator):
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         n1, n2 = self.n1, self._ranks()[1]
         check_ties("Gride", neighborhood.distances[..., n1 - 1 : n2], neighborhood.valid, group)
-        ladder = [
+        doubling = [
             (rank // 2, rank) for rank in doubling_ranks(min(self.max_rank, neighborhood.distances.shape[-1]))
         ]
-        pairs = list(dict.fromkeys([*ladder, (n1, n2)]))
+        pairs = list(dict.fromkeys([*doubling, (n1, n2)]))
         inner, outer = neighborhood.indices.new_tensor(pairs).T
         every = gride_scales(
             neighborhood.distances,
@@ -70,21 +104,41 @@ class Gride(_ScaleEstimator):
             group,
         )
         dimensions, intervals, chosen = every.dimensions, every.intervals, pairs.index((n1, n2))
-        # A rung whose two distances are tied at every point has no estimate.
-        rungs = dimensions[..., : len(ladder)].isfinite().reshape(-1, len(ladder)).all(0).nonzero()[:, 0]
-        scales = Scales(
-            outer[rungs], every.radii[..., rungs], dimensions[..., rungs], intervals[..., rungs, :]
+        # A scale whose two distances are tied at every point has no estimate.
+        defined = (
+            dimensions[..., : len(doubling)].isfinite().reshape(-1, len(doubling)).all(0).nonzero()[:, 0]
         )
-        return {"dimension": dimensions[..., chosen], "interval": intervals[..., chosen, :], "scales": scales}
+        scales = Scales(
+            outer[defined], every.radii[..., defined], dimensions[..., defined], intervals[..., defined, :]
+        )
+        return {
+            "dimension_": dimensions[..., chosen],
+            "interval_": intervals[..., chosen, :],
+            "scales_": scales,
+        }
 
 
 @dataclass(eq=False, repr=False)
 class Decimation(_ScaleEstimator):
     """TWO-NN on the data thinned by factors of 1, 2, 4, ..., ``max_factor`` (Facco et al., 2017).
 
-    DADApy draws subsamples and searches each. Here `decimation_scales` averages over all subsamples exactly,
+    DADApy draws subsamples and searches each. This averages over all subsamples exactly,
     from one search of ``4 * max_factor`` neighbours. ``scales_`` holds the curve; ``dimension_`` and
     ``interval_`` are those of the full data.
+
+    Parameters
+    ----------
+    max_factor : int, default=16
+        The strongest thinning.
+    confidence : float, default=0.95
+        The level of the intervals.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.Decimation().fit(X).dimension_))
+    3
     """
 
     max_factor: int = 16
@@ -102,7 +156,7 @@ class Decimation(_ScaleEstimator):
             neighborhood.distances, factors, neighborhood.valid, neighborhood.n_points, self.confidence, group
         )
         return {
-            "dimension": scales.dimensions[..., 0],
-            "interval": scales.intervals[..., 0, :],
-            "scales": scales,
+            "dimension_": scales.dimensions[..., 0],
+            "interval_": scales.intervals[..., 0, :],
+            "scales_": scales,
         }

@@ -32,19 +32,36 @@ class GoodnessOfFit(NamedTuple):
 class TwoNN(NeighborEstimator):
     """The dimension ``d`` for which ``mu = r_2 / r_1`` is Pareto(1, ``d``) (Facco et al., 2017).
 
-    Args:
-        method: ``"fit"`` is the slope of ``-log(1 - F(mu))`` on ``log mu``; ``"mle"`` is
-            ``(n - 1) / sum(log mu)``; ``"bayes"`` is the posterior mean ``(a + n) / (b + sum(log mu))``.
-        discard_fraction: the share of the largest ratios to set aside: by default 0.1 for ``"fit"`` and 0
-            otherwise. The likelihood treats them as censored, so that it stays unbiased.
-        prior: the shape ``a`` and rate ``b`` of the Gamma prior. The default is nearly flat in ``log d``.
-        confidence: the level of ``interval_``.
+    Parameters
+    ----------
+    method : {"fit", "mle", "bayes"}, default="fit"
+        The slope of ``-log(1 - F(mu))`` on ``log mu``; ``(n - 1) / sum(log mu)``; or the posterior mean ``(a
+        + n) / (b + sum(log mu))``.
+    discard_fraction : float, optional
+        The share of the largest ratios to set aside: by default 0.1 for ``"fit"`` and 0 otherwise. The
+        likelihood treats them as censored, so that it stays unbiased.
+    prior : tuple of float, default=(0.001, 0.001)
+        The shape ``a`` and rate ``b`` of the Gamma prior. The default is nearly flat in ``log d``.
+    confidence : float, default=0.95
+        The level of the intervals.
 
-    Attributes:
-        interval_: ``(..., 2)``. It covers sampling error, not the bias from curvature, edges or noise.
-        log_ratios_: ``(..., queries)`` values of ``log mu``, which count where ``valid_`` is true.
+    Attributes
+    ----------
+    interval_ : array of shape (..., 2)
+        It covers sampling error, not the bias from curvature, edges or noise.
+    log_ratios_ : array of shape (..., queries)
+        The values of ``log mu``.
+    valid_ : array of shape (..., queries)
+        Which of them count.
+    discard_fraction_ : float
+        The share that was set aside.
 
-    See `NeighborEstimator` for the other settings and attributes.
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(1000, 3, 10, curvature=0.3, random_state=0)
+    >>> round(float(torchid.TwoNN().fit(X).dimension_))
+    3
     """
 
     method: str = "fit"
@@ -85,11 +102,11 @@ class TwoNN(NeighborEstimator):
             shape = a + kept * worth / count
             centre = shape / (b + summed * worth / count)
         return {
-            "dimension": dimension,
-            "interval": gamma_interval(centre, shape, self.confidence),
-            "log_ratios": log_mu,
-            "valid": neighborhood.valid,
-            "discard_fraction": discard,
+            "dimension_": dimension,
+            "interval_": gamma_interval(centre, shape, self.confidence),
+            "log_ratios_": log_mu,
+            "valid_": neighborhood.valid,
+            "discard_fraction_": discard,
         }
 
     def goodness_of_fit(self, process_group: Group = None) -> GoodnessOfFit:
@@ -97,6 +114,18 @@ class TwoNN(NeighborEstimator):
 
         A small p-value with a ``distance`` above a few percent means that the dimension differs between
         regions, or that the density varies between a point and its second neighbour.
+
+        Parameters
+        ----------
+        process_group : torch.distributed.ProcessGroup, optional
+            The group of the fit.
+
+        Returns
+        -------
+        distance : array of shape (...)
+            The share of the ratios that would have to move to match the law.
+        pvalue : array of shape (...)
+            The chance of so large a misfit under the law.
         """
         check_is_fitted(self)
         distance, pearson = pareto_misfit(as_tensor(self.log_ratios_), as_tensor(self.valid_), process_group)
@@ -104,7 +133,18 @@ class TwoNN(NeighborEstimator):
         return GoodnessOfFit(output(distance), output(pareto_pvalue(pearson, as_tensor(self.dimension_))))
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the ratios against the fitted line, and return the Axes."""
+        """Draw the ratios against the fitted line.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The Axes.
+        """
         from torchid.plot.dimension import plot_line_fit
 
         return plot_line_fit(self, ax)
