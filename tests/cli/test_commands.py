@@ -186,7 +186,7 @@ def test_standardize_removes_the_units_and_is_suggested(summary_of):
     stretched = cloud * [1e5, 1, 1, 1e-3, 1, 1]
     assert "--standardize" in summary_of("estimate", stretched)["notes"][0]
     expected = (
-        torchid.PrincipalTree(4, branching_penalty=0.01)
+        torchid.PrincipalTree(4)
         .fit((X[150:, 1:] - X[150:, 1:].mean(0)) / X[150:, 1:].std(0))
         .energy_
     )

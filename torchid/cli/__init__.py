@@ -8,7 +8,28 @@ from torchid.cli.arguments import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 1 for bad data, 2 for bad arguments, 130 for Ctrl-C."""
+    """Run a command, as the ``torchid`` program does.
+
+    Parameters
+    ----------
+    argv : sequence of str, optional
+        The arguments after the program's name. By default those of this process.
+
+    Returns
+    -------
+    int
+        The exit status: 0, 1 for bad data, or 130 for Ctrl-C. Bad arguments raise ``SystemExit(2)``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.cli import main
+    >>> np.save("cube.npy", np.random.default_rng(0).uniform(size=(500, 3)))
+    >>> main(["estimate", "cube.npy"])
+    cube.npy
+      Dimension  The intrinsic dimension is ...
+    0
+    """
     args = make_parser().parse_args(argv)
     try:
         from torchid.cli.commands import run

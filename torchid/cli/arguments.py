@@ -36,6 +36,7 @@ def make_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (parts, text) in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        command.set_defaults(root=None)
         command.add_argument("files", nargs="+", type=Path, metavar="FILE", help=_FILES)
         _add_output(command.add_argument_group("output").add_argument)
         _add_input(command.add_argument_group("input").add_argument)
@@ -68,13 +69,11 @@ def _add_analysis(add: Callable[..., object], parts: tuple[str, ...]) -> None:
     if "segments" in parts:
         add("--segments", type=_at_least(1), metavar="K", help="the number of segments (default: chosen)")
     if "map" in parts:
-        add("--grid", type=_grid, metavar="RxC", default=(10, 10), help="the map's nodes (default: 10x10)")
-        add("--stiffness", type=float, default=1.0, help="larger gives a flatter map (default: 1)")
+        add("--grid", type=_grid, metavar="RxC", help="the map's nodes (default: 10x10)")
+        add("--stiffness", type=float, help="larger gives a flatter map (default: 1)")
     if "tree" in parts:
         add("--nodes", type=_at_least(2), metavar="M", help="the tree's nodes (default: up to 30)")
-        add(
-            "--branching-penalty", type=float, default=0.01, metavar="A", help="against forks (default: 0.01)"
-        )
+        add("--branching-penalty", type=float, metavar="A", help="the cost of a fork")
         add("--root", metavar="CLASS", help="start pseudotime at this class of the labels (default: a leaf)")
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: cuda when present)")
     add("--seed", type=_at_least(0), default=0, help="the same seed gives the same results (default: 0)")

@@ -48,14 +48,17 @@ def _run_one(path: Path, folder: Path | None, args: Namespace) -> dict[str, Any]
         path, ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
     )
     # Imported after reading, so that a fault in the file shows without the wait for torch.
-    from torchid.cli.analysis import analyze
+    from torchid.cli import fitting, preparation, summary
 
-    analysis = analyze(path, table, args)
+    data = preparation.prepare(table, args)
+    fits = fitting.fit(data, args)
+    numbers, points = summary.summarize(path, data, fits, args)
     if folder is not None:
-        from torchid.cli.report import render
+        from torchid.cli import figures, report
 
-        output.write_results(folder, analysis.summary, analysis.points, *render(analysis))
-    return analysis.summary
+        images = figures.draw(data, fits, points)
+        output.write_results(folder, numbers, points, report.render(numbers, images), images)
+    return numbers
 
 
 def _complain(path: Path, error: Exception) -> str:

@@ -1,66 +1,86 @@
 """From the table as read to the points that the analyses get: gaps, scaling and far-out rows."""
 
+from argparse import Namespace
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
 
-from torchid.inputs import check_points
-from torchid.io import Table, count, listing
+from torchid.inputs import check_points, resolve_device
+from torchid.io import MAX_CLASSES, Table, count, listing
 from torchid.memory import chunks
+from torchid.numerics import inlier_mask
 
 _SAMPLE_ROWS = 10_000
 _DOMINANT_SHARE = 0.9
-# A row is far out if it lies this many times as far from the median as 95% of the rows do.
-_FAR = 5
 
 
 @dataclass
 class Prepared:
-    """A table to analyse."""
+    """A table to analyse, with the mask of its ``gaps`` (or None) and of its ``far`` rows.
+
+    ``sample`` lists the rows to draw and score, and ``classes`` their labels, if a legend can hold them.
+    """
 
     table: Table
     gaps: np.ndarray | None
-    """``(points, features)`` mask, or None without gaps."""
     far: np.ndarray
-    """``(points,)`` mask of the rows so far out that a least-squares fit would show little else."""
     sample: np.ndarray
-    """The rows to draw and score."""
+    classes: np.ndarray | None
+    device: str
 
 
-def prepare(table: Table, standardize: bool, seed: int, fits: bool) -> Prepared:
-    """Drop empty rows and columns, and scale. With ``fits`` (a map or a tree), find the far-out rows."""
+def prepare(table: Table, args: Namespace) -> Prepared:
+    """Drop empty rows and columns, and scale. For a map or a tree, find the far-out rows."""
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    resolve_device(device, torch.empty(0))
+    classes = [] if table.labels is None else sorted(table.labels.dropna().unique())
+    if args.root is not None and args.root not in classes:
+        raise ValueError(
+            f"--root {args.root!r} is not a class of the labels: {listing(classes, 12) or 'none'}."
+        )
     gaps = None
     if check_points(table.values, allow_nan=True, name="The array").sum().isnan():
         table = _without_empty(table)
-        gaps = np.isnan(table.values)
-    if standardize:
+        gaps = np.isnan(table.values) if np.isnan(table.values).any() else None
+    if args.standardize:
         table = replace(table, values=_standardized(table.values))
-    sample = np.sort(np.random.default_rng(seed).permutation(len(table.values))[:_SAMPLE_ROWS])
+    sample = np.sort(np.random.default_rng(args.seed).permutation(len(table.values))[:_SAMPLE_ROWS])
     # A thousand rows are enough for a median and a variance.
     few = pd.DataFrame(table.values[sample[:: 1 + len(sample) // 1000]], dtype=np.float64)
-    far = _far_rows(table, few.median().to_numpy()) if fits else np.zeros(len(table.values), bool)
-    variances = few.var().fillna(0).to_numpy()
-    if (
-        len(variances) > 2
-        and not (standardize or far.any())
-        and variances.max() > _DOMINANT_SHARE * variances.sum()
-    ):
-        name, share = table.columns[variances.argmax()], variances.max() / variances.sum()
+    elastic = args.command not in ("estimate", "segment")
+    far = _far_rows(table, few.median().to_numpy()) if elastic else np.zeros(len(table.values), bool)
+    shares = (few.var() / few.var().sum()).fillna(0).to_numpy()
+    if len(shares) > 2 and not (args.standardize or far.any()) and shares.max() > _DOMINANT_SHARE:
         table.notes.append(
-            f"Column {name!r} holds {share:.0%} of the variance, so distances mostly measure it. "
-            "If the columns' units differ, pass --standardize."
+            f"Column {table.columns[shares.argmax()]!r} holds {shares.max():.0%} of the variance, so "
+            "distances mostly measure it. If the columns' units differ, pass --standardize."
         )
-    return Prepared(table, gaps if gaps is not None and gaps.any() else None, far, sample[~far[sample]])
+    sample = sample[~far[sample]]
+    return Prepared(table, gaps, far, sample, _classes(table, sample), device)
+
+
+def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
+    if table.labels is None:
+        return None
+    labels = table.labels.iloc[sample]
+    if not 0 < labels.nunique() <= MAX_CLASSES:
+        table.notes.append(
+            f"The figures and scores leave out the labels: they take 1 to {MAX_CLASSES} classes."
+        )
+        return None
+    if labels.dropna().str.fullmatch(r"0|-?[1-9][0-9]*").all():
+        # As numbers, class 10 comes after class 9.
+        return np.array([label and int(label) for label in labels], dtype=object)
+    return labels.to_numpy()
 
 
 def _far_rows(table: Table, median: np.ndarray) -> np.ndarray:
     values = table.values
     parts = chunks(len(values), 24 * values.shape[1], torch.device("cpu"))
     squares = np.concatenate([np.nansum((values[part] - median) ** 2, 1) for part in parts])
-    usual = np.quantile(squares, 0.95, method="higher")
-    far = (squares > _FAR**2 * usual) & (usual > 0)
+    far = ~inlier_mask(torch.from_numpy(np.sqrt(squares))).numpy()
     if far.any():
         row = squares.argmax()
         column = np.nanargmax(np.abs(values[row] - median))
@@ -73,8 +93,9 @@ def _far_rows(table: Table, median: np.ndarray) -> np.ndarray:
     return far
 
 
-def complete(values: np.ndarray, gaps: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | slice, list[str]]:
+def complete(data: Prepared) -> tuple[np.ndarray, np.ndarray | slice, list[str]]:
     """The data without gaps, for what needs distances; the rows that they are; and a note that says so."""
+    values, gaps = data.table.values, data.gaps
     if gaps is None:
         return values, slice(None), []
     rows, columns = np.asarray(~gaps.any(1)), np.asarray(~gaps.any(0))
