@@ -1,7 +1,7 @@
 """Exact projection of large data on a mesh, from a few faces for each point."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 
 import numpy as np
@@ -20,7 +20,7 @@ Found = tuple[Tensor, Tensor, Tensor]
 
 
 class Locator:
-    """The same nearest points as `projection.project`, for data of any size and with gaps.
+    """The same nearest points as `projection.project`, for data of any size and with missing values.
 
     A face whose enclosing ball has radius R is no nearer than ``d^2 - R^2``, for d the distance to its
     nearest corner. So only the faces about the few vertices for which that is below the squared distance to
@@ -73,31 +73,27 @@ class Locator:
         if self.fans and points.dtype == torch.float32:
             dtype = screening_type(device, points.numel() * size, float(self.lengths.median()))
         # A float32 centre is rounded, so the vertices move to match it.
-        centre, duals = self.centre.to(dtype), {}
+        centre = self.centre.to(dtype)
         vertices = self.vertices + (self.centre - centre) / self.scale
         # Copies of the last vertex fill the last group. With no reach at all, they never pass the bound.
         vertices = torch.cat([vertices, vertices[-1:].expand(-size % _GROUP, -1)])
         reach = torch.cat([self.reach, self.reach.new_full((-size % _GROUP,), -torch.inf)]).to(dtype)
+        duals = cache(lambda width: dual(vertices, width).to(dtype))
         sides = [self.lengths[edges].to(dtype) for _, edges in self.fans]
         empty = reach.new_zeros(0, len(self.fans) + 1)
         results = [(empty.long(), empty, empty[:, 0])]
         for part in chunks(len(points), dtype.itemsize * (size // 4 + 2 * n_features + 25), device):
-            values = (
-                (points[part].detach().to(device, dtype) - centre)
-                .div_(self.scale)
-                .clamp_(-_FARTHEST, _FARTHEST)
-            )
+            values = (points[part].detach().to(device, dtype) - centre).div_(self.scale)
+            values.clamp_(-_FARTHEST, _FARTHEST)
             missing = bool(values.sum().isnan())
             rows, lengths = widen(values, missing), None
             if missing:
                 observed = (~refuse_blank_rows(values, part.start)).double()
                 lengths = (self._all_squares @ observed.mT).to(dtype) if self.fans else None
-            if missing not in duals:
-                duals[missing] = dual(vertices, rows.shape[1]).to(dtype)
             # A point's own square shifts all its distances alike, and far away would swamp their differences.
             square = rows[:, n_features].clone()
             rows[:, n_features] = 0
-            corners, weights, rest = self._search(product(duals[missing], rows), reach, sides, lengths)
+            corners, weights, rest = self._search(product(duals(rows.shape[1]), rows), reach, sides, lengths)
             results.append((corners, weights, square + rest))
         corners, weights, squared = (torch.cat(parts) for parts in zip(*results, strict=True))
         return corners, weights.double(), squared.double().clamp(min=0) * self.scale**2
@@ -105,7 +101,7 @@ class Locator:
     def _search(self, scores: Tensor, reach: Tensor, sides: list[Tensor], lengths: Tensor | None) -> Found:
         """The nearest points, from minus the ``(vertices, points)`` squared distances, each column shifted.
 
-        Points with gaps have their own ``(edges, points)`` squared ``lengths``, in place of the ``sides``.
+        Incomplete points have their own ``(edges, points)`` squared ``lengths``, in place of the ``sides``.
         """
         if not self.fans:
             best, first = strongest(scores[: len(self.vertices)])

@@ -5,6 +5,7 @@ indices, then ``(triangles, 3)``, and so on. A point of it is some ``corners`` a
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -50,9 +51,8 @@ def nearest_on_face(distances: Sequence[Tensor], sides: Sequence[Tensor]) -> tup
         for j in range(i + 1, size):
             ratio = upper[i, j] / upper[i, i]
             weights[j] = torch.addcmul(weights[j], ratio, weights[i], value=-1)
-            upper |= {
-                (j, k): torch.addcmul(upper[j, k], ratio, upper[i, k], value=-1) for k in range(j, size)
-            }
+            for k in range(j, size):
+                upper[j, k] = torch.addcmul(upper[j, k], ratio, upper[i, k], value=-1)
     for i in reversed(range(size)):
         for j in range(i + 1, size):
             weights[i] = torch.addcmul(weights[i], upper[i, j], weights[j], value=-1)
@@ -82,9 +82,7 @@ class Nearest:
         better = squared <= self.squared
         self.squared = torch.where(better, squared, self.squared)
         for held, offered in ((self.corners, corners), (self.weights, weights)):
-            held[: len(offered)] = [
-                torch.where(better, new, old) for new, old in zip(offered, held, strict=False)
-            ]
+            held[: len(offered)] = map(partial(torch.where, better), offered, held)
 
     def result(self) -> tuple[Tensor, Tensor]:
         first = torch.ones_like(self.squared) - sum(self.weights)

@@ -1,6 +1,6 @@
 """Quality criteria for any projection or embedding ``P`` of data ``X``, row for row.
 
-``X`` may have gaps (NaN). Residuals count observed entries only; for distances between rows, a gap holds its
+``X`` may hold NaN. Residuals count observed entries only; for distances between rows, a NaN holds its
 column's mean. Above ``max_points`` rows a criterion uses a random sample, the same one for every ``P``.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import pearsonr, spearmanr
 from torch import Tensor
 
 from torchid.elastic import ScaledData, principal_scores
@@ -18,17 +19,60 @@ from torchid.memory import check_memory, chunks
 from torchid.neighbors import search
 from torchid.sampling import Seed, make_generator
 
+_CORRELATIONS = {"pearson": pearsonr, "spearman": spearmanr}
 _QDM_POINTS = 2000
 _NEIGHBOR_POINTS = 10_000
 
 
 def rms_distance(X: ArrayLike, P: ArrayLike) -> float:
-    """``sqrt(mean_i |x_i - p_i|^2)`` for ``(points, features)`` data and their projections in data space."""
+    """``sqrt(mean_i |x_i - p_i|^2)`` for ``(points, features)`` data and their projections in data space.
+
+    Parameters
+    ----------
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    P : array-like of shape (points, features)
+        The rows' projections, in the data's space.
+
+    Returns
+    -------
+    float
+        The distance, over the observed entries.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> round(torchid.metrics.rms_distance(X, X + 0.5), 3)
+    1.0
+    """
     return _rms(*_data_and_projection(X, P))
 
 
 def variance_explained(X: ArrayLike, P: ArrayLike) -> float:
-    """``1 - sum_i |x_i - p_i|^2 / sum_i |x_i - mean|^2``, for projections ``P`` in data space."""
+    """``1 - sum_i |x_i - p_i|^2 / sum_i |x_i - mean|^2``, for projections ``P`` in data space.
+
+    Parameters
+    ----------
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    P : array-like of shape (points, features)
+        The rows' projections, in the data's space.
+
+    Returns
+    -------
+    float
+        At most 1.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> torchid.metrics.variance_explained(X, X)
+    1.0
+    """
     data, projection = _data_and_projection(X, P)
     return 1 - (_rms(data, projection) / _spread(data)) ** 2
 
@@ -44,9 +88,35 @@ def qdm(
     """Quality of distance mapping: the correlation of distances in ``X`` and ``P`` on natural PCA pairs.
 
     The first pair is the farthest one. Each next pair joins the point farthest from all chosen so far to the
-    nearest of them. ``method`` is "pearson" or "spearman".
+    nearest of them.
+
+    Parameters
+    ----------
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    P : array-like of shape (points, any)
+        The rows' projections or embedding.
+    method : {"pearson", "spearman"}, default="pearson"
+        The kind of correlation.
+    max_points : int, default=2000
+        The most rows among which pairs are chosen. Compare values only at one sample size.
+    random_state : int or Generator, default=0
+        Fixes the sample, and the choice among equally near rows.
+
+    Returns
+    -------
+    float
+        The correlation.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> round(torchid.metrics.qdm(X, 3 * X), 3)
+    1.0
     """
-    check_choice(method, "method", ("pearson", "spearman"))
+    check_choice(method, "method", _CORRELATIONS)
     data, embedding = _data_and_projection(X, P)
     data = _filled(data)
     pairs = _natural_pairs(data, _shuffle(data, random_state)[: check_count(max_points, "max_points", 3)])
@@ -59,6 +129,32 @@ def qnp(
     """Quality of neighbourhood preservation: the share of ``k`` neighbours in ``X`` that ``P`` keeps.
 
     Sampled points look for their neighbours among all points.
+
+    Parameters
+    ----------
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    P : array-like of shape (points, any)
+        The rows' projections or embedding.
+    k : int, default=5
+        The number of neighbours.
+    max_points : int, default=10000
+        The most rows whose neighbours are looked for.
+    random_state : int or Generator, default=0
+        Fixes the sample, and the choice among equally near rows.
+
+    Returns
+    -------
+    float
+        The share, from 0 to 1.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> torchid.metrics.qnp(X, 2 * X)
+    1.0
     """
     data, embedding = _data_and_projection(X, P)
     order = _shuffle(data, random_state)
@@ -73,6 +169,32 @@ def qgc(
 
     The sample takes equally from all labels, so that a rare one is scored in full. ``qgc(X, labels)`` gives
     the values before projection.
+
+    Parameters
+    ----------
+    P : array-like of shape (points, any)
+        The rows' projections or embedding.
+    labels : array-like of shape (points,)
+        Each row's class, or a missing value.
+    k : int, default=5
+        The number of neighbours.
+    max_points : int, default=10000
+        The most rows whose neighbours are looked for.
+    random_state : int or Generator, default=0
+        Fixes the sample, and the choice among equally near rows.
+
+    Returns
+    -------
+    dict
+        The share for each label.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> torchid.metrics.qgc(X, species)[0]
+    1.0
     """
     points = _filled(as_points(P, allow_nan=True, name="P"))
     order = _shuffle(points, random_state)
@@ -92,6 +214,35 @@ def quality_table(
 
     Numbers of ``components`` that the data don't have are left out. An embedding that is not as wide as ``X``
     has no residual: its RMS distance and variance explained are NaN.
+
+    Parameters
+    ----------
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    projections : mapping
+        Arrays with a row for each of ``X``, by name.
+    labels : array-like of shape (points,), optional
+        Classes, which add a row of `qgc` each.
+    k : int, default=5
+        The number of neighbours.
+    components : iterable of int, default=(1, 2, 3, 4, 5, 10)
+        The numbers of principal components to compare with.
+    random_state : int or Generator, default=0
+        Fixes the sample, and the choice among equally near rows.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The criteria.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> table = torchid.metrics.quality_table(X, {"petals": X[:, 2:]}, components=[2])
+    >>> list(table), round(float(table.loc["variance explained", "PC2"]), 2)
+    (['petals', 'PC2'], 0.98)
     """
     import pandas as pd
 
@@ -143,8 +294,8 @@ def _parts(points: Tensor) -> list[slice]:
 
 
 def _column_means(data: Tensor) -> Tensor:
-    sums = torch.stack([data[part].double().nansum(0) for part in _parts(data)]).sum(0)
-    return sums / torch.stack([data[part].isfinite().sum(0) for part in _parts(data)]).sum(0).clamp_min(1)
+    sums = sum(data[part].double().nansum(0) for part in _parts(data))
+    return sums / data.isfinite().count_nonzero(0).clamp_min(1)
 
 
 def _filled(data: Tensor) -> Tensor:
@@ -201,14 +352,10 @@ def _lengths(points: Tensor, pairs: Tensor) -> np.ndarray:
 
 
 def _correlation(before: np.ndarray, after: np.ndarray, method: str) -> float:
-    from scipy.stats import rankdata
-
     for name, lengths in (("X", before), ("P", after)):
         if np.ptp(lengths) <= 1e-12 * lengths.max():
             raise ValueError(f"QDM is undefined: the natural pairs are all equally far apart in {name}.")
-    if method == "spearman":
-        before, after = rankdata(before), rankdata(after)
-    return float(np.corrcoef(before, after)[0, 1])
+    return float(_CORRELATIONS[method](before, after).statistic)
 
 
 def _neighbors(points: Tensor, k: int, order: Tensor, rows: Tensor) -> Tensor:

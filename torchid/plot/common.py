@@ -4,8 +4,15 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+import torch
+from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 
-from torchid.inputs import ArrayLike, as_tensor
+from torchid.inputs import ArrayLike, as_labels, as_tensor
+
+# Past this many classes colours are hard to tell apart, and past the second they run out.
+DISTINCT_COLORS, _MOST_COLORS = 10, 60
+_NO_CLASS = (0.6, 0.6, 0.6, 1.0)
 
 
 def axes(ax: Any, size: tuple[float, float] = (6.4, 4.8), projection: str | None = None) -> Any:
@@ -29,7 +36,28 @@ def literal(text: object) -> str:
 
 def class_colors(n_classes: int) -> np.ndarray:
     """``(classes, 4)`` distinct RGBA colours."""
-    if n_classes <= 10:
+    if n_classes <= DISTINCT_COLORS:
         return mpl.colormaps["tab10"](np.arange(n_classes))
     colors = np.concatenate([mpl.colormaps[name](np.arange(20)) for name in ("tab20", "tab20b", "tab20c")])
-    return colors[:n_classes] if n_classes <= 60 else mpl.colormaps["turbo"](np.linspace(0, 1, n_classes))
+    spectrum = mpl.colormaps["turbo"](np.linspace(0, 1, n_classes))
+    return colors[:n_classes] if n_classes <= _MOST_COLORS else spectrum
+
+
+def class_codes(labels: ArrayLike | None, n_points: int) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """The classes, each point's index into them, and their colours. Index -1 is grey, for no class."""
+    classes, codes = as_labels([None] * n_points if labels is None else labels, n_points, torch.device("cpu"))
+    return classes, codes.numpy(), np.vstack([class_colors(len(classes)), _NO_CLASS])
+
+
+def class_legend(ax: Any, classes: list[Any], colors: np.ndarray) -> None:
+    """A legend to the right of the Axes, unless the classes are so many that their colours repeat."""
+    if 0 < len(classes) <= _MOST_COLORS:
+        keys = [Line2D([], [], color=color, marker="o", linestyle="") for color in colors[: len(classes)]]
+        place = {"loc": "center left", "bbox_to_anchor": (1.12 if ax.name == "3d" else 1, 0.5)}
+        style = {"ncols": -(-len(classes) // 30), "fontsize": None if len(classes) <= DISTINCT_COLORS else 7}
+        ax.legend(keys, map(literal, classes), frameon=False, **place, **style)
+
+
+def halo(width: float) -> list[Any]:
+    """Path effects that set a line or text off from what lies under it."""
+    return [withStroke(linewidth=width, foreground="white")]

@@ -3,40 +3,23 @@
 from typing import Any
 
 import numpy as np
-import torch
-from matplotlib.lines import Line2D
 
 from torchid.elastic import ScaledData, principal_scores
-from torchid.inputs import ArrayLike, as_labels, as_tensor, check_points
-from torchid.plot.common import class_colors, literal, to_numpy
+from torchid.inputs import ArrayLike, as_tensor, check_points
+from torchid.plot.common import class_codes, class_legend, to_numpy
 
 _MAX_POINTS = 20_000
-_NO_CLASS = (0.45, 0.45, 0.45, 1.0)
 
 
 def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: bool = False) -> None:
     """Draw ``(points, 2 or 3)`` positions, coloured by label. Of very many, a fixed sample is drawn."""
-    classes: list[Any] = []
-    codes = torch.full((len(points),), -1, device="cpu")
-    if labels is not None:
-        classes, codes = as_labels(labels, len(points), torch.device("cpu"))
-    colors = np.vstack([class_colors(len(classes)), _NO_CLASS])
+    classes, codes, colors = class_codes(labels, len(points))
     # A shuffled order keeps the last class from covering the others.
     shown = np.random.default_rng(0).permutation(len(points))[:_MAX_POINTS]
     size = np.clip(12_000 / len(shown), 1, 30)
     style = {"edgecolors": "white", "linewidths": size / 50} if outlined else {"linewidths": 0, "alpha": 0.7}
-    ax.scatter(*points[shown].T, s=size, c=colors[codes.numpy()[shown]], **style)
-    if classes:
-        keys = [Line2D([], [], color=color, marker="o", linestyle="") for color in colors[:-1]]
-        columns, anchor = -(-len(classes) // 20), (1.12 if points.shape[1] == 3 else 1, 0.5)
-        ax.legend(
-            keys,
-            map(literal, classes),
-            loc="center left",
-            bbox_to_anchor=anchor,
-            frameon=False,
-            ncols=columns,
-        )
+    ax.scatter(*points[shown].T, s=size, c=colors[codes[shown]], **style)
+    class_legend(ax, classes, colors)
 
 
 def principal_view(

@@ -1,5 +1,6 @@
 """Figures of elastic maps: the flat map with a colouring, and the net among the data."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,38 @@ def flat_map(
     A sphere is drawn by longitude and latitude, a volume by its middle slice, and a curve as a strip whose
     height is the distance from it, up to twice the trimming radius.
 
-    Args:
-        color: ``"density"``; ``"classes"``, from the labels; a feature's number or name; a function of
-            ``(points, features)`` positions; or one value for each row of ``X``.
-        uncertainty: For classes or values, show how much the ``k`` nearest rows disagree.
+    Parameters
+    ----------
+    emap : ElasticMap
+        A fitted map.
+    X : array-like of shape (points, features), optional
+        The rows to draw.
+    labels : array-like of shape (points,), optional
+        Each row's class.
+    color : str, int, callable or array-like, optional
+        ``"density"``; ``"classes"``, from the labels; a feature's number or name; a function of
+        ``(points, features)`` positions; or one value for each row of ``X``.
+    uncertainty : bool, default=False
+        For classes or values, show how much the nearest rows disagree.
+    k : int, default=5
+        The number of rows that decide each place's value.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> emap = torchid.ElasticMap((4, 3)).fit(X)
+    >>> from torchid.plot.maps import flat_map
+    >>> flat_map(emap, X, species, "density").get_xlabel()
+    'map 1'
     """
     lattice, ax = emap.lattice_, axes(ax, (7.5, 6))
     nodes = _flatten(lattice, lattice.coordinates)
@@ -40,9 +69,9 @@ def flat_map(
         points[:, 1] = to_numpy(emap.distance(X)).clip(max=2 * (emap.trimming_radius_ or np.inf))
     both = np.concatenate([nodes, points])
     low, high = both.min(0), np.maximum(both.max(0), both.min(0) + (np.ptp(both, axis=0) == 0))
+    margin, names = 0.02 * (high - low), ("map 1", "distance" if curve else "map 2")
     if lattice.topology == "sphere":
-        low, high = np.array([-180, -90]), np.array([180, 90])
-    margin = 0.02 * (high - low) * (lattice.topology != "sphere")
+        low, high, margin, names = np.array([-180, -90]), np.array([180, 90]), 0, ("longitude", "latitude")
     if color is not None:
         x, y = np.meshgrid(*np.linspace(low - margin, high + margin, _RESOLUTION).T)
         coloring, name = _coloring(emap, X, labels, color, k, _unflatten(lattice, x.ravel(), y.ravel()))
@@ -54,17 +83,39 @@ def flat_map(
     ax.plot(*segments(nodes, lattice.edges[inside]).T, color="0.5", linewidth=0.4, alpha=0.6, zorder=0.9)
     if X is not None:
         scatter(ax, points, labels, outlined=color is not None)
-    names = (
-        ("longitude", "latitude")
-        if lattice.topology == "sphere"
-        else ("map 1", "distance" if curve else "map 2")
-    )
     ax.set(xlabel=names[0], ylabel=names[1], aspect="auto" if curve else "equal")
     return ax
 
 
 def net(emap: ElasticMap, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None) -> Any:
-    """The map's edges among the points, on their first three principal components. ``ax`` must be 3-D."""
+    """The map's edges among the points, on their first three principal components. ``ax`` must be 3-D.
+
+    Parameters
+    ----------
+    emap : ElasticMap
+        A fitted map.
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    labels : array-like of shape (points,), optional
+        Each row's class.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> emap = torchid.ElasticMap((4, 3)).fit(X)
+    >>> from torchid.plot.maps import net
+    >>> net(emap, X, species).get_zlabel()
+    'PC3 (2%)'
+    """
     return principal_view(emap, X, labels, axes(ax, (7.5, 6), "3d"), 3, 0.7)
 
 
@@ -107,16 +158,15 @@ def _paint(
 ) -> None:
     if uncertainty and coloring.uncertainty is None:
         raise ValueError("Only a colouring by classes or by values at the points has an uncertainty.")
+    paint = partial(ax.pcolormesh, x, y, zorder=0, rasterized=True)
     if coloring.classes is not None and not uncertainty:
         # A class fades to white where its neighbours disagree.
         strength = 0.45 * (1 - coloring.uncertainty[:, None])
         colors = 1 - strength * (1 - class_colors(len(coloring.classes))[coloring.values])
-        ax.pcolormesh(x, y, colors.clip(0, 1).reshape(*x.shape, 4), zorder=0, rasterized=True)
+        paint(colors.clip(0, 1).reshape(*x.shape, 4))
         return
     values = coloring.uncertainty if uncertainty else coloring.values
     cmap = "Greys" if uncertainty or name == "density" else "cividis"
-    mesh = ax.pcolormesh(
-        x, y, values.reshape(x.shape), shading="gouraud", cmap=cmap, zorder=0, rasterized=True
-    )
+    mesh = paint(values.reshape(x.shape), shading="gouraud", cmap=cmap)
     label = f"uncertainty of the {name}" if uncertainty else literal(name)
     ax.figure.colorbar(mesh, ax=ax, label=label, location="bottom", shrink=0.6, aspect=30)

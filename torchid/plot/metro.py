@@ -3,19 +3,14 @@
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.collections import LineCollection, PatchCollection
-from matplotlib.patches import Patch, Wedge
-from matplotlib.patheffects import withStroke
+from matplotlib.patches import Wedge
 from scipy.spatial.distance import pdist
 
-from torchid.inputs import ArrayLike, as_labels
-from torchid.plot.common import axes, class_colors, literal, to_numpy
+from torchid.inputs import ArrayLike
+from torchid.plot.common import DISTINCT_COLORS, axes, class_codes, class_legend, halo, literal, to_numpy
 
 _INK = "0.35"
-_NO_CLASS = (0.75, 0.75, 0.75, 1.0)
-# Past this many classes colours are hard to tell apart, and past the second they repeat.
-_DISTINCT_COLORS, _MOST_IN_LEGEND = 10, 60
 _NAMED_SHARE = 0.2
 _FONT_POINTS, _LONGEST_NAME = 7, 24
 
@@ -25,18 +20,39 @@ def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
 
     Areas are proportional to the numbers of rows, on the largest scale at which no two pies touch. With more
     than ten classes, the main ones of each pie are named beside it.
+
+    Parameters
+    ----------
+    graph : fitted principal graph
+        Such as a `torchid.PrincipalTree`.
+    X : array-like of shape (points, features)
+        The data, with NaN for missing values.
+    labels : array-like of shape (points,), optional
+        Each row's class.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> tree = torchid.PrincipalTree(6, branching_penalty=0.01).fit(X)
+    >>> from torchid.plot.metro import metro_map
+    >>> len(metro_map(tree, X, species).get_legend().texts)
+    3
     """
     flat, edges = to_numpy(graph.metro_layout()), to_numpy(graph.edges_)
     owners = to_numpy(graph.nearest_node(X))
-    classes: list[Any] = []
-    codes = np.full(len(owners), -1)
-    if labels is not None:
-        classes, index = as_labels(labels, len(owners), torch.device("cpu"))
-        codes = index.numpy()
+    classes, codes, colors = class_codes(labels, len(owners))
     # The last column, index -1, counts the rows without a class.
     counts = np.zeros((len(flat), len(classes) + 1))
     np.add.at(counts, (owners, codes), 1)
-    colors = np.vstack([class_colors(len(classes)), _NO_CLASS])
     radii = _radii(flat, counts.sum(1))
 
     ax = axes(ax, (10, 8))
@@ -48,18 +64,9 @@ def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
     ax.add_collection(PatchCollection(slices, facecolors=colors[kinds], linewidths=0, zorder=2))
     ax.set_aspect("equal")
     ax.set_axis_off()
-    ax.margins(0.1 if len(classes) > _DISTINCT_COLORS else 0.02)
-    if 0 < len(classes) <= _MOST_IN_LEGEND:
-        keys = [Patch(color=color) for color in colors[:-1]]
-        style = (
-            {"fontsize": _FONT_POINTS, "ncols": -(-len(classes) // 40)}
-            if len(classes) > _DISTINCT_COLORS
-            else {}
-        )
-        ax.legend(
-            keys, map(literal, classes), loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, **style
-        )
-    if len(classes) > _DISTINCT_COLORS:
+    ax.margins(0.1 if len(classes) > DISTINCT_COLORS else 0.02)
+    class_legend(ax, classes, colors)
+    if len(classes) > DISTINCT_COLORS:
         main = [
             [j for j in np.argsort(-row[:-1]) if row[j] >= max(1, _NAMED_SHARE * row.sum())] for row in counts
         ]
@@ -78,7 +85,7 @@ def _name_pies(
     halves = np.r_[radii, np.full(len(on_lines), font / 5)][:, None] * [1, 1]
     turns = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     sides = np.c_[np.cos(turns), np.sin(turns)]
-    outwards, halo = flat - flat.mean(0), [withStroke(linewidth=2, foreground="white")]
+    outwards, style = flat - flat.mean(0), {"size": _FONT_POINTS, "path_effects": halo(2)}
     for node in np.argsort(-radii):
         if not names[node]:
             continue
@@ -87,15 +94,7 @@ def _name_pies(
         covered = (half + halves - np.abs(places[:, None] - centres)).clip(0, 2 * np.minimum(half, halves))
         best = np.lexsort((-sides @ outwards[node], covered.prod(-1).sum(1)))[0]
         text = literal("\n".join(names[node]))
-        ax.text(
-            *places[best],
-            text,
-            size=_FONT_POINTS,
-            ha="center",
-            va="center",
-            path_effects=halo,
-            in_layout=False,
-        )
+        ax.text(*places[best], text, ha="center", va="center", in_layout=False, **style)
         centres, halves = np.vstack([centres, places[best]]), np.vstack([halves, half])
 
 

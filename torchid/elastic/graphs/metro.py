@@ -108,11 +108,10 @@ def _hang(graph: scipy.sparse.csr_array, root: int) -> tuple[np.ndarray, np.ndar
 class _Tree:
     """A tree of straight branches. An edge goes by the name of its lower node.
 
-    Attributes:
-        reach: ``(nodes, branches)``: how much of each branch lies between the root and a node.
-        start: headings that give each leaf an equal sector of directions. No subtree holds more than half of
-            the leaves, so each lies in a convex cone of its own, whatever the edge lengths.
-        opening, offset: take the headings to the angles at the forks, as ``opening @ headings + offset``.
+    ``reach``, of shape ``(nodes, branches)``, is how much of each branch lies between the root and a node.
+    The ``start`` headings give each leaf an equal sector of directions. No subtree holds more than half of
+    the leaves, so each lies in a convex cone of its own, whatever the edge lengths. The angles at the forks
+    are ``opening @ headings + offset``.
     """
 
     def __init__(self, graph: scipy.sparse.csr_array, plane: np.ndarray) -> None:
@@ -146,9 +145,8 @@ class _Tree:
         # The edge from above is seen half a turn from its heading.
         self.offset = _TURN - (np.pi * upward - self.opening @ self.start) % _TURN - self.opening @ self.start
         self.along = shortest_path(graph)
-        self.room = np.clip(
-            _WIDEST_ROOM * self.along.max(), *np.median(length[self.below]) * np.array([1, 3])
-        )
+        typical = np.median(length[self.below])
+        self.room = np.clip(_WIDEST_ROOM * self.along.max(), typical, 3 * typical)
         self.horizon = length.max() / 2 + max(length.max(), self.room)
 
     def strain(self, headings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,18 +159,14 @@ class _Tree:
         middles = KDTree(_xy(flat + flat[parent])[self.below] / 2)
         near = KDTree(_xy(flat)).sparse_distance_matrix(middles, self.horizon, output_type="ndarray")
         node, edge = near["i"], self.below[near["j"]]
-        if (
-            angles.min() <= 0
-            or (_straddles(flat, parent, node, edge) & _straddles(flat, parent, edge, node)).any()
-        ):
+        crossing = _straddles(flat, parent, node, edge) & _straddles(flat, parent, edge, node)
+        if angles.min() <= 0 or crossing.any():
             return np.array([np.inf]), self.opening
 
         span, offset = flat[parent[edge]] - flat[edge], flat[node] - flat[edge]
         share = (offset / span).real.clip(0, 1)
         gap = offset - share * span
-        room = np.minimum(
-            self.room, _ROOM * np.minimum(self.along[node, edge], self.along[node, parent[edge]])
-        )
+        room = (_ROOM * self.along[node, [edge, parent[edge]]].min(0)).clip(max=self.room)
         tight = np.abs(gap) < room
         node, edge, share, gap = node[tight], edge[tight], share[tight, None], gap[tight]
         lever = self.reach[node] - (1 - share) * self.reach[edge] - share * self.reach[parent[edge]]

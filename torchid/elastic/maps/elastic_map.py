@@ -38,8 +38,10 @@ from torchid.sampling import Seed, make_generator
 
 Moduli = tuple[float, float]
 
+# A finer grid starts from a coarser one, which settles sooner.
 _COARSE_NODES = 256
 _MAX_STIFFNESS = 1e12
+# Multiples of the final moduli, and of the final trimming radius, on the way to them.
 _SOFTENING = (30.0, 5.0, 1.0)
 _NARROWING = (4.0, 2.0, 1.4, 1.0)
 _CELLS_PER_NODE, _MIN_CELLS = 6, 1024
@@ -51,25 +53,56 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
     The map starts stiff on the principal axes and is softened in stages. The early stages run on a summary of
     the data, the last on every row. With the default solver nothing is random.
 
-    Args:
-        shape: Nodes along each axis. A line, ring or sphere has their product.
-        topology: ``"rectangle"``, ``"hexagonal"``, ``"line"``, ``"ring"``, ``"cylinder"``, ``"torus"``,
-            ``"sphere"``, ``"cube"`` (a 3-D grid), or the result of `custom_lattice`.
-        stiffness: Larger is flatter. Its effect depends neither on ``shape`` nor on the data's units.
-        schedule: In place of ``stiffness``, one ``(lambda, mu)`` for each stage. ``mu`` multiplies a rib's
-            ``|y_a + y_b - 2 y_centre|^2``.
-        trimming_radius: Points farther than this from every node pull on none. ``"auto"`` picks one.
-        border: Rings added outside each open side for projection, so that points don't pile up there.
-        init: ``(nodes, features)`` starting positions, in place of the principal axes.
-        solver: ``"em"``, or ``"gradient"`` for steps on random batches of ``batch_size`` rows.
-        tol, max_iter: A stage ends when a step lowers the energy by less than ``tol`` of it.
-        random_state: Seeds the batches of the gradient solver.
+    Parameters
+    ----------
+    shape : int or tuple of int, default=(10, 10)
+        Nodes along each axis. A line, ring or sphere has their product.
+    topology : str or Lattice, default="rectangle"
+        ``"rectangle"``, ``"hexagonal"``, ``"line"``, ``"ring"``, ``"cylinder"``, ``"torus"``,
+        ``"sphere"``, ``"cube"`` (a 3-D grid), or the result of `custom_lattice`.
+    stiffness : float, default=1.0
+        Larger is flatter. Its effect depends neither on ``shape`` nor on the data's units.
+    schedule : list of (float, float), optional
+        In place of ``stiffness``, one ``(lambda, mu)`` for each stage. ``mu`` multiplies a rib's ``|y_a
+        + y_b - 2 y_centre|^2``.
+    trimming_radius : float or "auto", optional
+        Points farther than this from every node pull on none. ``"auto"`` picks one.
+    border : int, default=2
+        Rings added outside each open side for projection, so that points don't pile up there.
+    init : array-like of shape (nodes, features), optional
+        Starting positions, in place of the principal axes.
+    solver : {"em", "gradient"}, default="em"
+        Expectation-maximisation, or preconditioned steps on random batches.
+    batch_size : int, default=1024
+        The rows in a batch of the gradient solver.
+    random_state : int or Generator, default=0
+        Seeds those batches.
+    tol : float, default=1e-4
+        A stage ends when a step lowers the energy by less than this share of it.
+    max_iter : int, default=300
+        The most steps of a stage.
+    device : str or torch.device, optional
+        Where to compute; by default where the data are.
+    progress : bool, optional
+        Whether to show a progress bar; by default on a terminal, for long fits.
 
-    Attributes:
-        coordinates_: ``(nodes, axes)`` map coordinates of the nodes: grid steps, or unit vectors on a sphere.
-        schedule_: The ``(lambda, mu)`` of each stage.
+    Attributes
+    ----------
+    coordinates_ : array of shape (nodes, axes)
+        The nodes' map coordinates: grid steps, or unit vectors on a sphere.
+    lattice_ : Lattice
+        The springs, and the mesh that points are projected on.
+    schedule_ : list of (float, float)
+        The ``(lambda, mu)`` of each stage.
 
-    See `ElasticEstimator` for the other attributes.
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> emap = torchid.ElasticMap((5, 4)).fit(X)
+    >>> emap.transform(X).shape, emap.nodes_.shape
+    ((150, 2), (20, 4))
     """
 
     _saved = "coordinates_ lattice_ schedule_"
@@ -116,9 +149,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
             return [(stretch * factor, bend / 4 * factor) for factor in _SOFTENING]
         if np.ndim(self.schedule) != 2 or np.shape(self.schedule)[1] != 2:
             raise ValueError(f"schedule must be a list of (lambda, mu) pairs; got {self.schedule!r}.")
-        return [
-            (check_modulus(stretch, "lambda"), check_modulus(bend, "mu")) for stretch, bend in self.schedule
-        ]
+        return [(check_modulus(edge, "lambda"), check_modulus(rib, "mu")) for edge, rib in self.schedule]
 
     def _fit(self, cloud: ScaledData, output: Output) -> None:
         check_choice(self.solver, "solver", ("em", "gradient"))
@@ -173,25 +204,43 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         return self.lattice_.vertices(nodes), self.lattice_.faces
 
     def transform(self, X: ArrayLike) -> Any:
-        """The ``(points, axes)`` map coordinates of the points' projections."""
+        """The ``(points, axes)`` map coordinates of the points' projections.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The data, with NaN for missing values.
+
+        Returns
+        -------
+        array of shape (points, axes)
+            The coordinates.
+        """
         points = self._points(X)
         corners, weights, _ = Locator(*self._mesh(self._nodes(points)))(points)
         chart = torch.tensor(self.lattice_.chart, device=weights.device)
-        return Output.like(X)(
-            self.lattice_.wrap(interpolate(chart, corners, weights).to(float_type(points.dtype)))
-        )
+        places = interpolate(chart, corners, weights).to(float_type(points.dtype))
+        return Output.like(X)(self.lattice_.wrap(places))
 
     def inverse_transform(self, X: ArrayLike) -> Any:
         """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates.
 
         Closed axes wrap round. Coordinates outside the extended border go to the nearest point of it.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, axes)
+            Map coordinates.
+
+        Returns
+        -------
+        array of shape (points, features)
+            Points in the data's space.
         """
         check_is_fitted(self, "nodes_")
         places, lattice = check_points(X).detach(), self.lattice_
-        if places.shape[1] != self._n_features_out:
-            raise ValueError(
-                f"This map has {self._n_features_out} coordinate(s); X has {places.shape[1]} columns."
-            )
+        if places.shape[1] != (n_axes := self._n_features_out):
+            raise ValueError(f"This map has {n_axes} coordinate(s); X has {places.shape[1]} columns.")
         if lattice.topology == "sphere" and not places.any(1).all():
             raise ValueError("Coordinates on a sphere are directions; X has a row of zeros.")
         nodes = self._nodes(places)
@@ -199,7 +248,22 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         return Output.like(X)(lattice.at(nodes, places.to(nodes)).to(float_type(places.dtype)))
 
     def plot(self, X: ArrayLike | None = None, labels: ArrayLike | None = None, **options: Any) -> Any:
-        """The flat map with the points on it; see `torchid.plot.maps.flat_map`."""
+        """The flat map with the points on it; see `torchid.plot.maps.flat_map`.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features), optional
+            The rows to draw.
+        labels : array-like of shape (points,), optional
+            Each row's class.
+        **options
+            The other arguments of `torchid.plot.maps.flat_map`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The Axes drawn on.
+        """
         from torchid.plot.maps import flat_map
 
         check_is_fitted(self, "nodes_")

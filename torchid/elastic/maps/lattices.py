@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, zip_longest
 
 import numpy as np
 import torch
@@ -27,8 +27,9 @@ _GRIDS = {
     "cylinder": ((False, True), 50.0),
     "torus": ((True, True), 100.0),
     "cube": ((False, False, False), 1.0),
+    "sphere": ((), 12.0),
 }
-_SPHERE_AREA = 12.0
+# The moduli of the first and second derivatives at a stiffness of 1.
 _STRETCH, _BEND = 1e-4, 1.5e-3
 
 
@@ -38,15 +39,41 @@ class Lattice(Storable):
 
     The mesh of a grid is the grid cut open at its seams, whose nodes then appear twice, with ``border`` more
     rings of vertices on each open side. Any other mesh has the nodes themselves as its vertices.
+
+    Attributes
+    ----------
+    topology : str
+        Its name, or ``"custom"``.
+    shape : tuple of int
+        Nodes along each axis.
+    border : int
+        The rings of the mesh outside each open side.
+    coordinates : ndarray of shape (nodes, axes)
+        The nodes' map coordinates.
+    edges : ndarray of shape (edges, 2)
+        Node indices.
+    stars : ndarray of shape (stars, 1 + leaves)
+        A centre, then its leaves, padded with -1.
+    chart : ndarray of shape (vertices, axes)
+        The map coordinates of the mesh's vertices.
+    faces : list of ndarray
+        The mesh's edges, then its triangles and tetrahedra, as vertex indices.
+
+    Examples
+    --------
+    >>> from torchid.elastic.maps import make_lattice
+    >>> lattice = make_lattice("cylinder", (3, 4))
+    >>> lattice.n_nodes, lattice.closed
+    (12, (False, True))
     """
 
     topology: str
     shape: tuple[int, ...]
     border: int
-    coordinates: np.ndarray  # (nodes, axes)
+    coordinates: np.ndarray
     edges: np.ndarray
     stars: np.ndarray
-    chart: np.ndarray  # (vertices, axes)
+    chart: np.ndarray
     faces: list[np.ndarray]
 
     @property
@@ -63,28 +90,39 @@ class Lattice(Storable):
 
         They make the springs' energy ``stiffness`` times fixed multiples of the mean squared first and second
         derivatives of the map, whatever the number of nodes that sample it.
+
+        Parameters
+        ----------
+        stiffness : float
+            As for `torchid.ElasticMap`.
         """
         dimension = max(1, len(self.faces))
-        cells: float
+        volume = _GRIDS.get(self.topology, _GRIDS["line" if dimension == 1 else "rectangle"])[1]
+        cells = len(self.faces[-1]) / math.factorial(dimension)
         if self.closed:
-            cells = math.prod(
-                size - (not closed) for size, closed in zip(self.shape, self.closed, strict=True)
-            )
-            volume = _GRIDS[self.topology][1]
-        else:
-            cells = len(self.faces[-1]) / math.factorial(dimension)
-            volume = (
-                _SPHERE_AREA if self.topology == "sphere" else _GRIDS["line"][1] if dimension == 1 else 1.0
-            )
+            cells = float(np.prod(np.add(self.shape, self.closed) - 1))
         spacing = (volume / max(1, cells)) ** (1 / dimension)
         stretch = stiffness * _STRETCH / (max(1, len(self.edges)) * spacing**2)
         return stretch, stiffness * _BEND * 4 / (max(1, len(self.stars)) * spacing**4)
 
     def springs(self, stiffness: float) -> Springs:
+        """The edges and stars with the `moduli` of a stiffness.
+
+        Parameters
+        ----------
+        stiffness : float
+            As for `torchid.ElasticMap`.
+        """
         return make_springs(self.edges, self.stars, *self.moduli(stiffness))
 
     def start(self, axes: Tensor) -> Tensor:
-        """``(nodes, features)`` about the origin, from 3 or more principal axes times their spreads."""
+        """``(nodes, features)`` about the origin, from 3 or more principal axes times their spreads.
+
+        Parameters
+        ----------
+        axes : Tensor of shape (3 or more, features)
+            The axes to lay the nodes along.
+        """
         place = self.coordinates
         if any(self.closed):
             angles = 2 * np.pi * place / self.shape
@@ -103,7 +141,13 @@ class Lattice(Storable):
         return torch.from_numpy(place).to(axes) @ axes[: place.shape[1]]
 
     def vertices(self, nodes: Tensor) -> Tensor:
-        """The mesh's ``(vertices, features)`` positions. Each ring continues the last step outwards."""
+        """The mesh's ``(vertices, features)`` positions. Each ring continues the last step outwards.
+
+        Parameters
+        ----------
+        nodes : Tensor of shape (nodes, features)
+            The positions of this lattice's nodes.
+        """
         grid = nodes.reshape(*self.shape, -1)
         for axis, closed in enumerate(self.closed):
             layers = list(grid.unbind(axis))
@@ -116,25 +160,35 @@ class Lattice(Storable):
         return grid.flatten(0, -2)
 
     def wrap(self, coordinates: Tensor) -> Tensor:
-        """``(points, axes)`` coordinates in standard form: modulo each closed axis, or on the sphere."""
+        """``(points, axes)`` coordinates in standard form: modulo each closed axis, or on the sphere.
+
+        Parameters
+        ----------
+        coordinates : Tensor of shape (points, axes)
+            Map coordinates.
+        """
         if self.topology == "sphere":
             return torch.nn.functional.normalize(coordinates, dim=-1)
-        columns = list(coordinates.unbind(-1))
-        for axis, closed in enumerate(self.closed):
-            columns[axis] = columns[axis].remainder(self.shape[axis]) if closed else columns[axis]
-        return torch.stack(columns, -1)
+        columns = zip_longest(coordinates.unbind(-1), self.shape, self.closed)
+        return torch.stack([column % size if closed else column for column, size, closed in columns], -1)
 
     def at(self, nodes: Tensor, coordinates: Tensor) -> Tensor:
-        """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates."""
+        """The ``(points, features)`` points of the map at ``(points, axes)`` coordinates.
+
+        Parameters
+        ----------
+        nodes : Tensor of shape (nodes, features)
+            The positions of this lattice's nodes.
+        coordinates : Tensor of shape (points, axes)
+            Map coordinates.
+        """
         coordinates = self.wrap(coordinates)
         if self.topology == "sphere":
             # The chart is a polyhedron: follow each direction out to the first face that it meets.
             planes = torch.from_numpy(ConvexHull(self.chart).equations).to(coordinates)
             normals = planes[:, :3] / -planes[:, 3:]
             parts = coordinates.split(chunk_rows(8 * len(planes), coordinates.device))
-            coordinates = torch.cat(
-                [part / (part @ normals.mT).amax(1, True).clamp(min=1e-300) for part in parts]
-            )
+            coordinates = torch.cat([part / (part @ normals.mT).amax(1, True) for part in parts])
         corners, weights, _ = Locator(coordinates.new_tensor(self.chart), self.faces)(coordinates)
         return interpolate(self.vertices(nodes), corners, weights)
 
@@ -143,24 +197,28 @@ class Lattice(Storable):
         return make_lattice(self.topology, tuple(max(min(size, 4), size // 2) for size in self.shape))
 
     def resample(self, nodes: Tensor, other: "Lattice") -> Tensor:
-        """The nodes of ``other``, a lattice of the same topology, spread over this map."""
-        mine, theirs = (
-            np.where(grid.closed or 0, grid.shape, grid.coordinates.max(0)) for grid in (self, other)
-        )
+        """The nodes of ``other``, a lattice of the same topology, spread over this map.
+
+        Parameters
+        ----------
+        nodes : Tensor of shape (nodes, features)
+            The positions of this lattice's nodes.
+        other : Lattice
+            The lattice to place.
+        """
+        mine, theirs = (np.where(x.closed or 0, x.shape, x.coordinates.max(0)) for x in (self, other))
         return self.at(nodes, torch.from_numpy(other.coordinates * (mine / theirs)).to(nodes))
 
 
 def make_lattice(topology: str, shape: int | tuple[int, ...], border: int = 0) -> Lattice:
     """A named topology. A line, ring or sphere has ``prod(shape)`` nodes; a single size serves every axis."""
-    check_choice(topology, "topology", [*_GRIDS, "sphere"])
+    check_choice(topology, "topology", _GRIDS)
     sizes = [check_count(size, "Each size in shape") for size in (shape if np.ndim(shape) else [shape])]  # type: ignore[union-attr]
-    border, closed = check_count(border, "border", 0), _GRIDS.get(topology, _GRIDS["ring"])[0]
+    border, closed = check_count(border, "border", 0), _GRIDS[topology][0] or (True,)
     sizes = [math.prod(sizes)] if len(closed) == 1 else sizes * len(closed) if len(sizes) == 1 else sizes
     least = [4 if topology == "sphere" else 3 if wraps or topology == "hexagonal" else 2 for wraps in closed]
     if len(sizes) != len(closed) or any(size < bound for size, bound in zip(sizes, least, strict=True)):
-        raise ValueError(
-            f"A {topology} needs a shape of {len(closed)} size(s), at least {least}; got {shape}."
-        )
+        raise ValueError(f"A {topology} needs a shape of {len(least)} size(s), at least {least}; got {shape}")
     band = 2 * math.prod(sizes) // max(sizes)
     n_bytes = math.prod(size + 2 * border for size in sizes) * (32 * band + 2000)
     check_memory(n_bytes, f"A {topology} of shape {shape}", torch.device("cpu"))
@@ -181,10 +239,8 @@ def _grid(topology: str, shape: tuple[int, ...], border: int) -> Lattice:
     index, edges, stars = cells(shape), [], []
     steps = list(np.eye(len(shape), dtype=np.int64))
     if hexagonal:
-        steps = [
-            steps[1],
-            *(np.column_stack([np.ones_like(index[:, 0]), index[:, 0] % 2 - k]) for k in (0, 1)),
-        ]
+        down = steps[0] + index[:, :1] % 2 * steps[1]
+        steps = [steps[1], down, down - steps[1]]
     for step in steps:
         target = index + step
         inside = (closed | ((target >= 0) & (target < shape))).all(1)
@@ -196,18 +252,14 @@ def _grid(topology: str, shape: tuple[int, ...], border: int) -> Lattice:
     # A cell is cut into one simplex for each order of the axes. Odd hexagonal rows take the other diagonal.
     margin = np.where(closed, 0, border)
     sizes = np.array(shape) + 2 * margin + closed
-    paths = np.array(
-        [np.tri(len(shape) + 1, len(shape), -1)[:, order] for order in permutations(range(len(shape)))]
-    )
+    staircase = np.tri(len(shape) + 1, len(shape), -1, dtype=np.int64)
+    offsets = np.array([staircase[:, order] for order in permutations(range(len(shape)))])
     origins = cells(sizes - 1)[:, None, None]
-    offsets = np.broadcast_to(paths.astype(np.int64), (len(origins), *paths.shape))
     if hexagonal:
         offsets = np.where((origins[..., :1] - border) % 2 == 0, np.abs(offsets - [0, 1]), offsets)
     simplices = np.ravel_multi_index(tuple(np.moveaxis(origins + offsets, -1, 0)), tuple(sizes))
     faces, chart = all_faces(simplices.reshape(-1, len(shape) + 1)), place(cells(sizes) - margin)
-    return Lattice(
-        topology, shape, border, place(index), np.concatenate(edges), np.concatenate(stars), chart, faces
-    )
+    return Lattice(topology, shape, border, place(index), np.vstack(edges), np.vstack(stars), chart, faces)
 
 
 def _sphere(n_nodes: int) -> Lattice:
@@ -228,18 +280,33 @@ def custom_lattice(
 ) -> Lattice:
     """A topology of your own, for ``ElasticMap(topology=...)``.
 
-    Args:
-        coordinates: ``(nodes, axes)`` map coordinates. The fit starts with them along the principal axes.
-        edges: ``(edges, 2)`` node indices.
-        ribs: ``(ribs, 3)`` node indices, the middle node first. By default every node of degree 2 or more is
-            a star of all its neighbours.
-        simplices: ``(triangles, 3)`` or ``(tetrahedra, 4)`` node indices to project on, if not the edges.
+    Parameters
+    ----------
+    coordinates : array-like of shape (nodes, axes)
+        Map coordinates. The fit starts with them along the principal axes.
+    edges : array-like of shape (edges, 2)
+        Node indices.
+    ribs : array-like of shape (ribs, 3), optional
+        Node indices, the middle node first. By default every node of degree 2 or more is a star of all
+        its neighbours.
+    simplices : array-like of shape (triangles, 3) or (tetrahedra, 4), optional
+        Node indices of the faces to project on, if not the edges.
+
+    Returns
+    -------
+    Lattice
+        The topology.
+
+    Examples
+    --------
+    >>> from torchid.elastic.maps import custom_lattice
+    >>> custom_lattice([[0], [1], [2]], edges=[[0, 1], [1, 2]]).stars.tolist()
+    [[1, 0, 2]]
     """
     place = check_points(coordinates, name="coordinates").cpu().double().numpy()
     size, pairs = len(place), check_indices(edges, "edges", len(place), 2)
     stars = primitive_stars(pairs, size) if ribs is None else check_indices(ribs, "ribs", size, 3)
     if simplices is not None:
         simplices = check_indices(simplices, "simplices", size, 4 if np.shape(simplices)[-1] == 4 else 3)
-    return Lattice(
-        "custom", (size,), 0, place, pairs, stars, place, all_faces(pairs if simplices is None else simplices)
-    )
+    faces = all_faces(pairs if simplices is None else simplices)
+    return Lattice("custom", (size,), 0, place, pairs, stars, place, faces)

@@ -26,16 +26,34 @@ _TRIALS = 32
 class PrincipalPoints(ClusterMixin, ElasticEstimator):
     """k-means with weights, missing values and trimming, from a start that is not random.
 
-    Args:
-        n_nodes: The number of centres.
-        trimming_radius: Points farther than this from every centre pull on none. ``"auto"`` picks one.
-        init: ``(nodes, features)`` starting positions.
-        tol, max_iter: EM ends when a step lowers the energy by less than ``tol`` of it.
+    Parameters
+    ----------
+    n_nodes : int, default=8
+        The number of centres.
+    trimming_radius : float or "auto", optional
+        Points farther than this from every centre pull on none. ``"auto"`` picks one.
+    init : array-like of shape (nodes, features), optional
+        Starting positions.
+    tol : float, default=1e-4
+        A stage ends when a step lowers the energy by less than this share of it.
+    max_iter : int, default=300
+        The most steps of a stage.
+    device : str or torch.device, optional
+        Where to compute; by default where the data are.
+    progress : bool, optional
+        Whether to show a progress bar; by default on a terminal, for long fits.
 
-    Attributes:
-        labels_: What `predict` gives for the fitted rows.
+    Attributes
+    ----------
+    labels_ : array of shape (points,)
+        What `predict` gives for the fitted rows.
 
-    See `ElasticEstimator` for the other attributes.
+    Examples
+    --------
+    >>> import torchid
+    >>> points = torchid.PrincipalPoints(2).fit([[0.0], [1.0], [10.0], [11.0]])
+    >>> sorted(points.nodes_[:, 0].round(3).tolist())
+    [0.5, 10.5]
     """
 
     _saved = "labels_"
@@ -66,9 +84,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         size, edges = check_count(self.n_nodes, "n_nodes"), np.zeros((0, 2), dtype=np.int64)
         if cloud.n_points < size:
             raise ValueError(f"n_nodes={size} is more than the {cloud.n_points} rows of X.")
-        sketch = Sketch(
-            cloud, max(least_cells(self._trims()), _CELLS_PER_NODE * size), self._starts_in_span()
-        )
+        sketch = Sketch(cloud, max(least_cells(self._trims()), _CELLS_PER_NODE * size), self.init is None)
         cells = sketch.cells
         if cells.n_rows < size:
             raise ValueError(
@@ -95,7 +111,18 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         return corners[:, 0].masked_fill(self._trimmed(squared), -1)
 
     def predict(self, X: ArrayLike) -> Any:
-        """Each point's nearest centre; -1 if that is farther than the trimming radius."""
+        """Each point's nearest centre; -1 if that is farther than the trimming radius.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The data, with NaN for missing values.
+
+        Returns
+        -------
+        array of shape (points,)
+            Indices into ``nodes_``.
+        """
         return Output.like(X)(self._labels(self._points(X)))
 
 
@@ -104,10 +131,8 @@ def _spread_out(cells: Rows, n_nodes: int, radius: float) -> Tensor:
     assert cells.weights is not None
     rows, weights, nodes = cells.take(slice(None)), cells.weights[:, 0], []
     cap = radius**2 if radius < math.inf else 4 * float(rows[:, cells.n_features].max())
-    errors, levels = (
-        torch.full_like(weights, cap),
-        rows.new_tensor((np.arange(_TRIALS) + 1 / math.e) / _TRIALS),
-    )
+    errors = torch.full_like(weights, cap)
+    levels = rows.new_tensor((np.arange(_TRIALS) + 1 / math.e) / _TRIALS)
     # No centre removes the scatter within a cell. If it counted, cells would be drawn twice.
     scatter = (rows * dual(rows[:, : cells.n_features], cells.width)).sum(1).neg_().clamp_(min=0)
     for _ in range(n_nodes):
