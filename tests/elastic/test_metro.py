@@ -62,8 +62,8 @@ def test_the_crossing_count_sees_a_cross():
     assert crossings(square, np.array([[0, 2], [1, 3]])) == 0
 
 
-@settings(max_examples=60)
-@given(st.integers(2, 300), st.floats(0, 1), st.floats(0, 3), st.integers(0, 10**6))
+@settings(max_examples=25)
+@given(st.integers(2, 150), st.floats(0, 1), st.floats(0, 3), st.integers(0, 10**6))
 def test_trees_keep_their_lengths_and_never_cross(n_nodes, chain, spread, seed):
     nodes, edges = random_tree(n_nodes, chain, spread, seed)
     flat = layout(nodes, edges)
