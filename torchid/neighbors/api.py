@@ -32,15 +32,34 @@ from torchid.state import Storable
 class Neighbors(Storable):
     """The result of `knn`. Every estimator that takes ``X`` for its distances takes this in its place.
 
-    Attributes:
-        distances: ``(..., queries, k)``, ascending; inf in the rows of masked points.
-        indices: ``(..., queries, k)`` rows of ``points``, ties in index order; -1 for masked points.
-        points: the data that were searched, so that a consumer can search further.
-        space: the metric and period.
-        mask: ``(..., points)``, or None.
-        queries: the separate query points, or None if they were the points themselves.
-        recall: 1 for an exact search; else the share of true neighbours found for a sample of the queries.
-        n_elsewhere: how many more points were searched, on the other ranks of a process group.
+    Attributes
+    ----------
+    distances : array or tensor of shape (..., queries, k)
+        Ascending; inf in the rows of masked points.
+    indices : array or tensor of shape (..., queries, k)
+        Rows of ``points``, with equal distances in index order; -1 in the rows of masked points.
+    points : array or tensor of shape (..., points, features)
+        The data that were searched, so that an estimator can search further.
+    space : Space
+        The metric and the period.
+    mask : array or tensor of shape (..., points), or None
+        False on the rows that were ignored.
+    queries : array-like or None
+        The separate query points, or None if they were the points themselves.
+    recall : float
+        1 for an exact search; else the share of true neighbours found for a sample of the queries.
+    n_elsewhere : int
+        How many more points were searched, on the other ranks of a process group.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.random_manifold(500, dimension=3, n_features=10, random_state=0)
+    >>> neighbors = torchid.knn(X, k=10)
+    >>> tuple(neighbors.indices.shape), neighbors.metric
+    ((500, 10), 'euclidean')
+    >>> round(float(torchid.MLE(k=10).fit(neighbors).dimension_))
+    3
     """
 
     distances: Any
@@ -76,18 +95,42 @@ def knn(
     Distances equal those of float64 brute force to 1e-5 relative, whatever the back end.
     They carry a gradient if ``X`` or ``queries`` does.
 
-    Args:
-        X: ``(..., points, features)``, or ``(..., points, points)`` distances if precomputed.
-        k: the number of neighbours.
-        metric: "euclidean", "cosine" (1 - cos), "manhattan", "hamming" (the share of features that differ)
-            or "precomputed".
-        backend: "auto", "faiss", "kdtree" or "torch". It changes the time alone.
-        queries: ``(..., queries, features)`` to search for instead; if precomputed, their distances to X.
-        period: the side of a periodic box, or one side per feature with inf for an open axis.
-        mask: ``(..., points)``, False on rows to ignore, such as the padding of a batch.
-        exact: False searches an approximate FAISS index and measures its recall.
-        device: where to compute; by default, where ``X`` is.
-        process_group: ``X`` and ``queries`` are this rank's rows. Indices count through the ranks in order.
+    Parameters
+    ----------
+    X : array-like of shape (..., points, features)
+        The points, or their ``(..., points, points)`` distances if the metric is "precomputed".
+    k : int
+        The number of neighbours.
+    metric : {"euclidean", "cosine", "manhattan", "hamming", "precomputed"}, default="euclidean"
+        Cosine distance is 1 - cos, and Hamming distance the share of features that differ.
+    backend : {"auto", "faiss", "kdtree", "torch"}, default="auto"
+        What proposes the candidates. It changes the time alone.
+    queries : array-like of shape (..., queries, features), optional
+        Points to search for in place of the rows of ``X``; if precomputed, their distances to those.
+    period : float or array-like of shape (features,), optional
+        The side of a periodic box, or one side per feature with inf for an open axis.
+    mask : array-like of shape (..., points), optional
+        False on rows to ignore, such as the padding of a batch.
+    exact : bool, default=True
+        False searches an approximate FAISS index and measures its recall.
+    device : str or torch.device, optional
+        Where to compute; by default, where ``X`` is.
+    process_group : torch.distributed.ProcessGroup, optional
+        ``X`` and ``queries`` are this rank's rows. Indices count through the ranks in order.
+
+    Returns
+    -------
+    Neighbors
+        Distances and indices: tensors on the device of ``X`` if it is a tensor, else NumPy arrays.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> neighbors = torchid.knn([[0.0], [1.0], [3.0]], k=2)
+    >>> neighbors.indices.tolist()
+    [[1, 2], [0, 2], [1, 0]]
+    >>> neighbors.distances.tolist()
+    [[1.0, 3.0], [1.0, 2.0], [2.0, 3.0]]
     """
     check_ranks_agree(
         {"k": k, "backend": backend, "exact": exact, "having queries": queries is not None}, process_group

@@ -32,15 +32,15 @@ class Candidates(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` the blur: negative if certified.
+    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` the certificate gap: negative if certified.
 
-    Otherwise the blur is the share by which the floor falls short of the farthest candidate: large if the
+    Otherwise the gap is the share by which the floor falls short of the farthest candidate: large if the
     screen was too coarse, slight if more candidates would do, and 0 if the candidates ran out within a tie.
     """
 
     lengths: Tensor
     indices: Tensor
-    blur: Tensor
+    gap: Tensor
 
 
 def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: Space, k: int) -> Settled:
@@ -54,7 +54,7 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
             indices=everything.masked_fill(everything == own[..., None], n_points)
         )
         settled = _certify(candidates, points, mask, space, k)
-        return settled._replace(blur=torch.full_like(settled.blur, -1))
+        return settled._replace(gap=torch.full_like(settled.gap, -1))
 
     # With copies, a point is not always its own first candidate, and may not be one at all.
     if own.is_cpu and torch.equal(indices[..., 0], own):
@@ -70,7 +70,7 @@ def settle(candidates: Candidates, points: Tensor, mask: Tensor | None, space: S
     settled = _certify(
         Candidates(queries, indices[..., :width], floors[..., :width], own), points, mask, space, k
     )
-    again = flagged_rows(settled.blur >= 0)
+    again = flagged_rows(settled.gap >= 0)
     if again.numel():
         better = _certify(Candidates(*(take_rows(x, again) for x in candidates)), points, mask, space, k)
         at = torch.arange(len(again), device=again.device)[:, None], again
@@ -97,6 +97,6 @@ def _certify(candidates: Candidates, points: Tensor, mask: Tensor | None, space:
     farthest = (refined if missing is None else refined.masked_fill_(missing, 0)).amax(-1)
     shortfall = (1 - floor / farthest).nan_to_num(1.0).clamp(_SLIGHT, 1)
     # Several times the candidates reach about this much farther, which may be enough.
-    blur = shortfall.masked_fill(shortfall < (3 * (1 - last / farthest)).clamp_max(_COARSE), _SLIGHT)
-    blur.masked_fill_((farthest == last) & ((n_refined > k) | (last == 0)), 0)
-    return Settled(lengths, indices, blur.masked_fill(certified, -1).to(last.dtype))
+    gap = shortfall.masked_fill(shortfall < (3 * (1 - last / farthest)).clamp_max(_COARSE), _SLIGHT)
+    gap.masked_fill_((farthest == last) & ((n_refined > k) | (last == 0)), 0)
+    return Settled(lengths, indices, gap.masked_fill(certified, -1).to(last.dtype))

@@ -24,9 +24,12 @@ class Cloud:
     Under a process group the points are this rank's shard, indices count through the shards in rank order,
     and every rank must make the same calls.
 
-    Attributes:
-        offset: the index of this rank's first point.
-        size: the number of points on all ranks.
+    Attributes
+    ----------
+    offset : int
+        The index of this rank's first point.
+    size : int
+        The number of points on all ranks.
     """
 
     def __init__(

@@ -52,13 +52,13 @@ class Index:
         mask = self.mask
         # Besides the k neighbours: the query itself, and one candidate whose floor certifies the others.
         count, needed = k + 2 + proposer.spares(k), k + 1
-        lengths, indices, blur = self._round(proposer, queries, own, mask, k, count, needed)
+        lengths, indices, gap = self._round(proposer, queries, own, mask, k, count, needed)
         if wanted is not None:
-            blur.masked_fill_(~wanted, -1)
+            gap.masked_fill_(~wanted, -1)
 
         can_thin = can_rank = self.space.metric != "precomputed"
-        while (rows := flagged_rows(blur >= 0)).numel():
-            shortfall, early = blur[blur >= 0], None
+        while (rows := flagged_rows(gap >= 0)).numel():
+            shortfall, early = gap[gap >= 0], None
             if can_thin and int((shortfall == 0).sum()) > _WORTH_THINNING:
                 # Ties go to the lower index, so no row needs more than the first k + 1 copies of a point.
                 can_thin, early = False, identical_rows(self.points, mask)[1] <= k
@@ -79,8 +79,8 @@ class Index:
             redone = self._round(
                 proposer, take_rows(queries, rows), own.gather(1, rows), mask, k, count, needed
             )
-            clouds, places = (blur.gather(1, rows) >= 0).nonzero().unbind(1)
-            for values, replacement in zip((lengths, indices, blur), redone, strict=True):
+            clouds, places = (gap.gather(1, rows) >= 0).nonzero().unbind(1)
+            for values, replacement in zip((lengths, indices, gap), redone, strict=True):
                 values[clouds, rows[clouds, places]] = replacement[clouds, places]
         return lengths, indices
 
@@ -116,7 +116,7 @@ class Index:
         for rows, indices, floors in proposer.propose(queries, count, min(needed, count)):
             asking = queries[:, rows] if isinstance(rows, slice) else take_rows(queries, rows[None])
             part = settle(Candidates(asking, indices, floors, own[:, rows]), self.points, mask, self.space, k)
-            if isinstance(rows, slice) and part.blur.shape == own.shape:
+            if isinstance(rows, slice) and part.gap.shape == own.shape:
                 return part
             for values, found in zip(whole, part, strict=True):
                 if isinstance(rows, slice):

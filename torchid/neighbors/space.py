@@ -11,7 +11,7 @@ from torchid.neighbors.differences import euclidean32, gathered
 from torchid.state import Storable
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
-_BLURRED = 2**20
+_COSINE_ULPS = 2**20
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,19 @@ class Space(Storable):
     Lengths are what the search ranks and the estimators divide. They equal the metric's distances, except
     that cosine's are chords of the unit sphere: 1 - cos is half a squared length, and would halve every
     dimension.
+
+    Attributes
+    ----------
+    metric : str
+        The name of the metric.
+    period : tuple of float, or None
+        The side of the box along each feature.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> torchid.knn([[0.1, 0.0], [0.9, 0.0]], k=1, period=1.0).space
+    Space(metric='euclidean', period=(1.0, 1.0))
     """
 
     metric: str = "euclidean"
@@ -28,7 +41,17 @@ class Space(Storable):
 
     @classmethod
     def checked(cls, metric: str, period: ArrayLike | None, n_features: int) -> "Space":
-        """The space of a user's settings."""
+        """The space of a user's settings.
+
+        Parameters
+        ----------
+        metric : str
+            The name of the metric.
+        period : float, array-like or None
+            One side of a periodic box, or one for each feature.
+        n_features : int
+            The width of the data.
+        """
         check_choice(metric, "metric", METRICS)
         if period is None:
             return cls(metric)
@@ -50,7 +73,15 @@ class Space(Storable):
         return self.metric in ("euclidean", "cosine") and self.period is None
 
     def prepare(self, points: Tensor, device: torch.device) -> Tensor:
-        """``(..., points, features)`` as `norm` needs them: floats on ``device``, of length 1 for cosine."""
+        """``(..., points, features)`` as `norm` needs them: floats on ``device``, of length 1 for cosine.
+
+        Parameters
+        ----------
+        points : Tensor
+            Rows of any dtype.
+        device : torch.device
+            Where to put them.
+        """
         points = points.to(device)
         if self.metric != "cosine":
             return points.to(float_type(points.dtype)).contiguous()
@@ -61,11 +92,23 @@ class Space(Storable):
         return torch.nn.functional.normalize(points, dim=-1).contiguous()
 
     def sides(self, like: Tensor) -> Tensor:
-        """The period as a float64 tensor beside ``like``."""
+        """The period as a float64 tensor beside ``like``.
+
+        Parameters
+        ----------
+        like : Tensor
+            Gives the device.
+        """
         return torch.tensor(self.period, dtype=torch.float64, device=like.device)
 
     def norm(self, differences: Tensor) -> Tensor:
-        """The float64 lengths of ``(..., features)`` differences, whose squares can't overflow there."""
+        """The float64 lengths of ``(..., features)`` differences, whose squares can't overflow there.
+
+        Parameters
+        ----------
+        differences : Tensor
+            Differences of prepared rows.
+        """
         if self.period is not None:
             sides = self.sides(differences)
             gaps = differences.abs().fmod(sides)
@@ -74,7 +117,15 @@ class Space(Storable):
         return lengths / differences.shape[-1] if self.metric == "hamming" else lengths
 
     def lengths(self, queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
-        """``(batch, queries, k)`` lengths from each prepared query to the points that its indices name."""
+        """``(batch, queries, k)`` lengths from each prepared query to the points that its indices name.
+
+        Parameters
+        ----------
+        queries, points : Tensor of shape (batch, rows, features)
+            Prepared rows.
+        indices : Tensor of shape (batch, queries, k)
+            Rows of ``points``.
+        """
         if self.metric == "precomputed":
             return queries.gather(-1, indices)
         n_clouds, n_points, _ = points.shape
@@ -89,15 +140,27 @@ class Space(Storable):
         lengths = kernel(self.norm, starts, targets, ends).view(indices.shape)
         if self.metric == "cosine" and not lengths.requires_grad:
             # Normalising blurs the last bits of equal angles, which should tie.
-            lengths.view(torch.int64).add_(_BLURRED // 2).bitwise_and_(-_BLURRED)
+            lengths.view(torch.int64).add_(_COSINE_ULPS // 2).bitwise_and_(-_COSINE_ULPS)
         return lengths
 
     def pair_bytes(self, n_features: int) -> int:
-        """The working memory that `all_lengths` takes for each pair."""
+        """The working memory that `all_lengths` takes for each pair.
+
+        Parameters
+        ----------
+        n_features : int
+            The width of the data.
+        """
         return 8 if self.period is None else 32 * n_features
 
     def all_lengths(self, queries: Tensor, points: Tensor) -> Tensor:
-        """``(batch, queries, points)`` lengths between all prepared queries and points, from differences."""
+        """``(batch, queries, points)`` lengths between all prepared queries and points, from differences.
+
+        Parameters
+        ----------
+        queries, points : Tensor of shape (batch, rows, features)
+            Prepared rows.
+        """
         if self.metric == "precomputed":
             return queries
         if self.period is not None:
@@ -106,17 +169,34 @@ class Space(Storable):
         return lengths / queries.shape[-1] if self.metric == "hamming" else lengths
 
     def to_distances(self, lengths: Tensor) -> Tensor:
-        """The metric's own distances."""
+        """The metric's own distances.
+
+        Parameters
+        ----------
+        lengths : Tensor
+            Lengths in this space.
+        """
         return lengths.square() / 2 if self.metric == "cosine" else lengths
 
     def to_lengths(self, distances: Tensor) -> Tensor:
-        """The inverse of `to_distances`."""
+        """The inverse of `to_distances`.
+
+        Parameters
+        ----------
+        distances : Tensor
+            Distances as `knn` returns them.
+        """
         return (2 * distances).sqrt() if self.metric == "cosine" else distances
 
     def unroll(self, points: Tensor) -> Tensor:
         """Open coordinates whose Euclidean distances never exceed the box's, and match them when small.
 
         Each periodic axis becomes a circle, on which a chord is no longer than its arc.
+
+        Parameters
+        ----------
+        points : Tensor of shape (..., features)
+            Prepared rows.
         """
         if self.period is None:
             return points

@@ -25,9 +25,8 @@ _FAR = 2.0**100
 class Coding:
     """Turns prepared rows into whole numbers whose squared distances, or angles, rank them as ``space`` does.
 
-    Attributes:
-        levels: for the Manhattan and Hamming metrics, the values that get a column of their own.
-        largest: no product of two coded rows exceeds this.
+    For the Manhattan and Hamming metrics, each of ``levels`` gets a column of its own. No product of two
+    coded rows exceeds ``largest``.
     """
 
     space: Space

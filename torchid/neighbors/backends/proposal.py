@@ -18,10 +18,8 @@ from torchid.neighbors.space import Space
 class Proposal(NamedTuple):
     """Candidates for some of the queries, best first.
 
-    Attributes:
-        rows: the queries that this is about.
-        indices: ``(batch, rows, count)`` candidates. One past the last point, or masked, is padding.
-        floors: ``(batch, rows, count)``; no point but the first j candidates is nearer than ``floors[j]``.
+    ``indices`` and ``floors`` are ``(batch, rows, count)``. An index past the last point, or masked, is
+    padding. No point but the first j candidates is nearer than ``floors[j]``.
     """
 
     rows: Tensor | slice

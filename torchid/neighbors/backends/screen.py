@@ -54,10 +54,8 @@ def _reach(points: Tensor, origin: Tensor) -> Tensor:
 class Rounded:
     """Points rounded to a cheap dtype, laid out as ``[x, pieces of |x|^2, ones]``.
 
-    Attributes:
-        table: ``(batch, points, columns)``.
-        norms: ``(batch, points, 1)`` norms of the rounded points.
-        drift: ``(batch, 1, 1)``; rounding moved no point by more than ``drift * norm + underflow``.
+    ``table`` is ``(batch, points, columns)``, and ``norms`` holds the ``(batch, points, 1)`` norms of the
+    rounded points. Rounding moved no point by more than ``drift * norm + underflow``.
     """
 
     table: Tensor
@@ -132,8 +130,8 @@ class Rounded:
     def covering_score(self, scores: Tensor, norms: Tensor, drift: Tensor) -> Tensor:
         """A score whose `lowest_distance` exceeds the true distance of any point that scores ``scores``."""
         root = scores.clamp_min(0).sqrt()
-        blur = root - self.lowest_distance(scores, norms, drift)
-        return (1.001 * root + 2.1 * blur).square()
+        gap = root - self.lowest_distance(scores, norms, drift)
+        return (1.001 * root + 2.1 * gap).square()
 
 
 def _underflow(dtype: torch.dtype, n_features: int) -> float:
