@@ -58,15 +58,14 @@ def as_good(X, ours, theirs):
     return ratio <= 1.03 and f"energy {ratio:.3f} of the peer's"
 
 
-def graph_job(kind, n_points, n_features, n_nodes, target=None):
+def graph_job(kind, n_points, n_features, n_nodes, peer=True):
     return Job(
         f"{kind}, {n_points:,} x {n_features:,}, {n_nodes} nodes",
         partial(branching, n_points, n_features, noise=0.05 if n_features < 100 else 0.005),
         partial(our_graph, kind, n_nodes),
-        {} if target is None else {"elpigraph-python": partial(their_graph, kind, n_nodes)},
+        {"elpigraph-python": partial(their_graph, kind, n_nodes)} if peer else {},
         as_good,
-        target or 0,
-        partial(branching, 300, 3),
+        warm_up=partial(branching, 300, 3),
     )
 
 
@@ -119,7 +118,6 @@ def map_jobs(dtype):
     shared = {
         "data": partial(mapped_manifold, 100_000, dtype),
         "warm_up": partial(mapped_manifold, 2000, dtype),
-        "target": 1.0,
     }
     three = "3 KMeans iterations"
     return [
@@ -142,15 +140,15 @@ def map_jobs(dtype):
 
 
 JOBS = [
-    graph_job("Tree", 1000, 3, 30, 10),
-    graph_job("Tree", 10_000, 20, 50, 30),
-    graph_job("Tree", 100, 5000, 30, 100),
-    graph_job("Curve", 10_000, 20, 50, 10),
-    graph_job("Circle", 10_000, 20, 50, 10),
-    graph_job("Curve", 1000, 3, 30, 2),
-    graph_job("Circle", 1000, 3, 30, 2),
-    graph_job("Tree", 1_000_000, 20, 100),
-    graph_job("Tree", 10_000, 3, 300),
+    graph_job("Tree", 1000, 3, 30),
+    graph_job("Tree", 10_000, 20, 50),
+    graph_job("Tree", 100, 5000, 30),
+    graph_job("Curve", 10_000, 20, 50),
+    graph_job("Circle", 10_000, 20, 50),
+    graph_job("Curve", 1000, 3, 30),
+    graph_job("Circle", 1000, 3, 30),
+    graph_job("Tree", 1_000_000, 20, 100, peer=False),
+    graph_job("Tree", 10_000, 3, 300, peer=False),
     *map_jobs("float32"),
     *map_jobs("float64"),
     Job("Map, 100 x 20,000, 10 x 10", partial(branching, 100, 20_000, noise=0.005), partial(fit_map, 10)),

@@ -40,14 +40,41 @@ _NO_TRIMMING = 1e100  # a radius that reaches every point, and whose square stil
 class ElasticEstimator(Estimator):
     """Nodes that minimise the elastic energy, and the mesh through them onto which points project.
 
-    Attributes:
-        nodes_: ``(nodes, features)`` float64 positions in the data's space.
-        edges_: ``(edges, 2)`` node indices.
-        energy_: The energy, in the data's squared units; ``mse_`` is its first term.
-        energy_path_: The energy before and after each step of the last fit on all the rows.
-        masses_: ``(nodes,)`` share of the weight that each node owns; ``trimmed_share_`` is the rest.
-        trimming_radius_: The radius used, or ``None``.
-        converged_, n_iter_: Whether that last fit met ``tol``, and its number of steps.
+    Parameters
+    ----------
+    trimming_radius : float, "auto" or None
+        Points farther than this from every node pull on none. ``"auto"`` picks a radius.
+    tol : float
+        The last EM ends when a step lowers the energy by less than this share of it.
+    max_iter : int
+        The most steps of that EM.
+    device : str, torch.device or None
+        Where to compute; by default, where the data are.
+    progress : bool or None
+        Whether to show a progress bar; by default, only for a long fit in a terminal.
+
+    Attributes
+    ----------
+    nodes_ : array of shape (nodes, features)
+        The float64 positions in the data's space.
+    edges_ : array of shape (edges, 2)
+        Pairs of node indices.
+    masses_ : array of shape (nodes,)
+        The share of the weight that each node owns.
+    trimmed_share_ : float
+        The share of the weight that no node owns.
+    energy_ : float
+        The elastic energy, in the data's squared units.
+    mse_ : float
+        Its first term: the mean squared distance to the nearest node.
+    energy_path_ : ndarray of shape (n_iter_ + 1,)
+        The energy before and after each step of the last fit on all the rows.
+    trimming_radius_ : float or None
+        The radius used.
+    converged_ : bool
+        Whether that last fit met ``tol``.
+    n_iter_ : int
+        Its number of steps.
     """
 
     trimming_radius: float | str | None
@@ -69,10 +96,22 @@ class ElasticEstimator(Estimator):
         *,
         process_group: Group = None,
     ) -> Self:
-        """Fit ``(points, features)`` data, in which NaN marks a missing value. ``y`` is ignored.
+        """Fit the nodes to the rows of ``X``.
 
-        A weight of 2 acts as a repeated row. With a ``process_group`` each rank passes its own rows, and all
-        get the fit of their union.
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The data. NaN marks a missing value.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (points,), optional
+            A weight of 2 acts as a repeated row.
+        process_group : torch.distributed.ProcessGroup, optional
+            Each rank passes its own rows, and all get the fit of their union.
+
+        Returns
+        -------
+        self
         """
         self._check_ranks(process_group)
         check_number(self.tol, "tol", allow_low=True)
@@ -129,7 +168,8 @@ class ElasticEstimator(Estimator):
 
     def _keep(self, fit: Fit, cloud: ScaledData, radius: float, output: Output) -> None:
         """Store a fit in the data's units."""
-        masses, unit = fit.sums[:, cloud.n_features + 1], cloud.scale**2
+        kept, unit = cloud.mass / cloud.total_mass, cloud.scale**2
+        masses = fit.sums[:, cloud.n_features + 1] * kept
         if not masses[:-1].any():
             raise ValueError(
                 f"No point has an owner: all are beyond trimming_radius={radius * cloud.scale:.3g}. "
@@ -140,7 +180,7 @@ class ElasticEstimator(Estimator):
         self.energy_ = fit.energies[-1] * unit
         self.mse_ = float(data_energy(fit.sums, fit.nodes, radius)) * unit
         self.trimming_radius_ = radius * cloud.scale if radius < math.inf else None
-        self.trimmed_share_ = float(masses[-1])
+        self.trimmed_share_ = float(masses[-1]) + (1 - kept)
         self.converged_, self.n_iter_ = fit.converged, len(fit.energies) - 1
         if not fit.converged:
             message = (
@@ -174,25 +214,79 @@ class ElasticEstimator(Estimator):
         )
 
     def project(self, X: ArrayLike) -> Any:
-        """The ``(points, features)`` nearest points of the fitted object, judged on the observed features."""
+        """The nearest points of the fitted object, judged on the observed features.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points, features)
+        """
         return Output.like(X)(self._project(self._points(X)))
 
     def impute(self, X: ArrayLike) -> Any:
-        """A copy of ``X`` with each NaN replaced by the value at the point's projection."""
+        """A copy of ``X`` with each NaN replaced by the value at the point's projection.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points, features)
+        """
         points = self._points(X)
         return Output.like(X)(torch.where(points.isnan(), self._project(points), points))
 
     def nearest_node(self, X: ArrayLike) -> Any:
-        """The ``(points,)`` index of each point's nearest node."""
+        """The index of each point's nearest node.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points,)
+        """
         points = self._points(X)
         return Output.like(X)(Locator(self._nodes(points), [])(points)[0][:, 0])
 
     def distance(self, X: ArrayLike) -> Any:
-        """The ``(points,)`` distances to the projections, over the observed features."""
+        """The distances to the projections, over the observed features.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points,)
+        """
         return Output.like(X)(self._squared_distances(self._points(X)).sqrt())
 
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """Minus the mean squared `distance`, so that higher is better."""
+        """Minus the mean squared `distance`, so that higher is better.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+
+        Returns
+        -------
+        float
+        """
         squared = self._squared_distances(self._points(X)).cpu()
         weights = check_weights(sample_weight, len(squared))
         return -float(np.average(squared.numpy(), weights=None if weights is None else weights.cpu().numpy()))

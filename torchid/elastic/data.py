@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, all_reduce_sum, raise_on_all_ranks
+from torchid.distributed import Group, all_reduce_sum, gather_objects, raise_on_all_ranks
 from torchid.elastic.assignment import add_by_owner, assign, dual, product, screening_type, widen
 from torchid.memory import budget, chunks
-from torchid.numerics import PrincipalComponents
+from torchid.numerics import PrincipalComponents, outlier_radius
 
 _SPAN_ROWS = 2000
-# Rows beyond this many RMS distances are far out if the rest have most of the weight and half the variance.
-_FAR, _CORE_SHARE, _CORE_SCALE, _PEELS = 3.0, 0.8, 0.7, 8
+# Each round of leaving out far rows moves the mean, which may bare rows that are less far.
+_OUTLIER_ROUNDS = 8
 _CENTRINGS = 4
 
 
@@ -22,13 +22,18 @@ class Rows:
 
     group: Group = None
     fence = math.inf
-    """The distance from the origin beyond which rows are far out."""
 
     def __init__(self, rows: Tensor, weights: Tensor | None, n_features: int) -> None:
         self.rows: Tensor | None = rows
         self.weights, self.n_features, self.device = weights, n_features, rows.device
         self.n_rows, self.width = rows.shape
         self.mass = 1.0 if weights is not None else float(len(rows))
+
+    @property
+    def masses(self) -> Tensor:
+        """The ``(rows,)`` weights of cells."""
+        assert self.weights is not None
+        return self.weights[:, 0]
 
     def take(self, part: slice | Tensor) -> Tensor:
         """Some of the wide rows."""
@@ -61,7 +66,7 @@ class ScaledData(Rows):
     on the host, and each pass streams them. With ``span``, complete data of far more features than points are
     held as coordinates in their own span. Under a process group ``points`` are this rank's shard.
 
-    With ``robust``, a few far-out rows that would set the frame and the principal axes are left out of both.
+    With ``drop_far``, rows beyond the `outlier_radius` of the mean are left out; ``kept`` lists the others.
     """
 
     def __init__(
@@ -71,18 +76,29 @@ class ScaledData(Rows):
         device: torch.device | None = None,
         group: Group = None,
         span: bool = False,
+        drop_far: bool = False,
         robust: bool = False,
     ) -> None:
         self.points, self.device, self.group = points.detach(), device or points.device, group
         self.n_rows, self.n_features = points.shape
         self.weights = None if weights is None else weights.to(self.device, torch.float64)[:, None]
-        self._set_frame(robust)
-        self.rows = None
+        self.centre = torch.zeros(self.n_features, dtype=torch.float64, device=self.device)
+        self.rows, self.outlier_radius = None, math.inf
+        self.kept: Tensor | None = None
         self._span: PrincipalComponents | None = None
+        self._set_frame()
+        self.total_mass = self.mass
+        if drop_far or robust:
+            self._drop_far_rows()
         wide = self.n_rows <= min(_SPAN_ROWS, self.n_features / 2)
-        plain = group is None and not self.missing and self.fence == math.inf
-        if span and wide and plain and 16 * points.numel() <= budget(self.device):
-            self._span = PrincipalComponents.of(self.encode(self.points))
+        if (
+            span
+            and wide
+            and group is None
+            and not self.missing
+            and 16 * points.numel() <= budget(self.device)
+        ):
+            self._span = PrincipalComponents.of(self.encode(self._read(slice(None))))
             self.rows, self.n_features = widen(self._span.scores(self._span.rank)), self._span.rank
         self.width = self.n_features * (1 + self.missing) + 2
         if self.rows is None and 8 * self.n_rows * self.width <= budget(self.device) // 2:
@@ -91,14 +107,58 @@ class ScaledData(Rows):
                 rows[part] = self.take(part)
             self.rows = rows
 
-    def _set_frame(self, robust: bool) -> None:
-        self.n_points = int(all_reduce_sum(torch.tensor(self.n_rows, device=self.device), self.group))
-        self.centre = torch.zeros(self.n_features, dtype=torch.float64, device=self.device)
-        self.centre, self.scale, self.mass, observed = self._measure(math.inf)
-        if not 0 < self.mass < math.inf:
-            raise ValueError(f"sample_weight must have a finite sum above zero; it is {self.mass:g}.")
-        if bool((unseen := observed <= 1e-12 * self.mass).any()):
-            raise ValueError(f"X has no observed value in column {int(unseen.byte().argmax())}.")
+    def _read(self, part: slice | Tensor) -> Tensor:
+        index = part if self.kept is None else self.kept[part]
+        return self.points[index if isinstance(index, slice) else index.to(self.points.device)]
+
+    def _drop_far_rows(self) -> None:
+        weights = None if self.weights is None else self.weights[:, 0]
+        for _ in range(_OUTLIER_ROUNDS):
+            sizes = distances_from(self.points, self.centre)
+            self.outlier_radius = float(outlier_radius(sizes, weights, self.group))
+            kept = (sizes <= self.outlier_radius).nonzero()[:, 0]
+            if not any(gather_objects(len(kept) != self.n_rows, self.group)):
+                break
+            self.kept, self.n_rows = kept, len(kept)
+            self.weights = None if weights is None else weights[kept, None]
+            self._set_frame()
+
+    def _set_frame(self) -> None:
+        """Find the mean, the RMS distance from it and the total weight.
+
+        Squares about a distant centre cancel, so the pass is then repeated about the mean that it found.
+        """
+        self.centre = torch.zeros_like(self.centre)
+        for _ in range(_CENTRINGS):
+            (sums, lost), counts = self.centre.new_zeros(2, self.n_features), self.centre.new_zeros(4)
+            with raise_on_all_ranks(self.group):
+                for part in chunks(self.n_rows, 24 * self.n_features, self.device):
+                    offsets = self._read(part).to(self.device, torch.float64) - self.centre
+                    weights = (
+                        offsets.new_ones(len(offsets)) if self.weights is None else self.weights[part, 0]
+                    )
+                    if offsets.sum().isnan():
+                        lost += weights @ refuse_blank_rows(offsets, part.start).double()
+                        counts[2] += 1
+                        offsets.nan_to_num_(0.0)
+                    sums += weights @ offsets
+                    counts[:2] += torch.stack([weights.sum(), weights @ offsets.norm(dim=1).square()])
+            counts[3] = self.n_rows
+            self.mass, squares, n_gaps, n_points = all_reduce_sum(counts, self.group).tolist()
+            if not 0 < self.mass < math.inf:
+                raise ValueError(f"sample_weight must have a finite sum above zero; it is {self.mass:g}.")
+            observed = self.mass - all_reduce_sum(lost, self.group)
+            if bool((unseen := observed <= 1e-12 * self.mass).any()):
+                raise ValueError(f"X has no observed value in column {int(unseen.byte().argmax())}.")
+            shift = all_reduce_sum(sums, self.group) / observed
+            self.centre, spread = self.centre + shift, squares - float(observed @ shift.square())
+            if not squares > 100 * spread:
+                break
+        self.missing, self.n_points, self.scale = (
+            n_gaps > 0,
+            int(n_points),
+            math.sqrt(max(spread, 0.0) / self.mass),
+        )
         if not math.isfinite(self.scale):
             raise ValueError("The squared distances in X overflow float64: rescale it.")
         if not self.scale:
@@ -106,39 +166,6 @@ class ScaledData(Rows):
                 f"X has {self.n_points} sample(s) but only 1 distinct row, or distances whose squares "
                 "underflow float64; at least 2 distinct rows are needed."
             )
-        for _ in range(_PEELS if robust else 0):
-            centre, scale, mass, _ = self._measure(_FAR * self.scale)
-            if mass < _CORE_SHARE * self.mass or not 0 < scale < _CORE_SCALE * self.scale:
-                break
-            self.centre, self.scale, self.fence = centre, scale, _FAR * self.scale / scale
-
-    def _measure(self, reach: float) -> tuple[Tensor, float, float, Tensor]:
-        """The mean, RMS distance, weight and weight per column of the rows within ``reach`` of the centre.
-
-        Squares about a distant centre cancel, so the pass is then repeated about the mean that it found.
-        """
-        centre = self.centre
-        for _ in range(_CENTRINGS):
-            (sums, lost), counts = centre.new_zeros(2, self.n_features), centre.new_zeros(3)
-            with raise_on_all_ranks(self.group):
-                for part in chunks(self.n_rows, 24 * self.n_features, self.device):
-                    offsets = self.points[part].to(self.device, torch.float64) - centre
-                    gaps = refuse_blank_rows(offsets, part.start) if offsets.sum().isnan() else None
-                    lengths = (offsets if gaps is None else offsets.nan_to_num_(0.0)).norm(dim=1)
-                    weights = (lengths <= reach) * (1.0 if self.weights is None else self.weights[part, 0])
-                    weights = weights.double()
-                    sums += weights @ offsets
-                    counts[:2] += torch.stack([weights.sum(), weights @ lengths.square()])
-                    if gaps is not None:
-                        lost += weights @ gaps.double()
-                        counts[2] += gaps.sum()
-            mass, squares, n_gaps = all_reduce_sum(counts, self.group).tolist()
-            self.missing, observed = n_gaps > 0, mass - all_reduce_sum(lost, self.group)
-            shift = torch.where(observed > 1e-12 * mass, all_reduce_sum(sums, self.group) / observed, 0.0)
-            centre, spread = centre + shift, squares - float(observed @ shift.square())
-            if not squares > 100 * spread:
-                break
-        return centre, math.sqrt(max(spread, 0.0) / mass) if mass else 0.0, mass, observed
 
     def encode(self, points: Tensor) -> Tensor:
         """Points of the data's space, centred and scaled."""
@@ -146,18 +173,20 @@ class ScaledData(Rows):
 
     def decode(self, nodes: Tensor) -> Tensor:
         """Nodes of this frame, in the data's space."""
-        return (
-            nodes if self._span is None else self._span.inverse_transform(nodes)
-        ) * self.scale + self.centre
+        nodes = nodes if self._span is None else self._span.inverse_transform(nodes)
+        return nodes * self.scale + self.centre
 
     def take(self, part: slice | Tensor) -> Tensor:
-        if self.rows is not None:
-            return self.rows[part]
-        index = part if isinstance(part, slice) else part.to(self.points.device)
-        return widen(self.encode(self.points[index]), self.missing)
+        return widen(self.encode(self._read(part)), self.missing) if self.rows is None else self.rows[part]
 
     def precision(self, n_nodes: int, resolution: float) -> torch.dtype:
         return screening_type(self.device, self.n_points * n_nodes * self.width, resolution)
+
+
+def distances_from(points: Tensor, centre: Tensor) -> Tensor:
+    """Each row's ``(points,)`` distance from ``centre``, over its observed features."""
+    parts = chunks(len(points), 24 * len(centre), centre.device) or [slice(0)]
+    return torch.cat([(points[part].to(centre) - centre).nan_to_num_(0.0).norm(dim=1) for part in parts])
 
 
 def refuse_blank_rows(points: Tensor, first_row: int) -> Tensor:

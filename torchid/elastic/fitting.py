@@ -1,7 +1,6 @@
 """Minimising the energy at fixed springs: by EM, or by gradient steps on mini-batches."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -37,12 +36,7 @@ class Problem:
     """The energy of ``n_nodes`` nodes on a cloud, with a trimming radius; the first ``n_fixed`` stay put."""
 
     def __init__(
-        self,
-        cloud: Rows,
-        springs: Springs,
-        n_nodes: int,
-        radius: float = math.inf,
-        n_fixed: int = 0,
+        self, cloud: Rows, springs: Springs, n_nodes: int, radius: float = math.inf, n_fixed: int = 0
     ) -> None:
         self.cloud, self.radius = cloud, radius
         sparse = springs.matrix(n_nodes)
@@ -67,24 +61,26 @@ class Problem:
         cloud, nodes = self.cloud, nodes.clone(memory_format=torch.contiguous_format)
         sums = cloud.sums(nodes, self.radius)
         energy, stride = self.energy(nodes, sums), nodes.new_ones(())
-        steps = {
-            dtype: self._launcher(lambda dtype=dtype: self.em_step(nodes, sums, energy, stride, dtype))
-            for dtype in (torch.float32, torch.float64)
-        }
+
+        def step() -> None:
+            self.em_step(nodes, sums, energy, stride, dtype)
+
+        # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo. On CUDA, where it is
+        # captured, the type is always float64.
+        launch = CudaGraphStep(step, cloud.device) if cloud.rows is not None and cloud.group is None else step
         energies, converged = [float(energy)], False
         with progress_bar(None, "Elastic fit", progress) as bar:
             while not converged and len(energies) <= max_iter:
                 reach = max(1.0, float(nodes.square().sum(1).max()))
-                step = steps[cloud.precision(len(nodes), float(data_energy(sums, nodes, math.inf)) / reach)]
+                dtype = cloud.precision(len(nodes), float(data_energy(sums, nodes, math.inf)) / reach)
                 recent = []
                 for length in _STRIDES[-(max_iter + 1 - len(energies)) :]:
                     stride.fill_(length)
-                    step()
+                    launch()
                     recent.append(energy.clone())
                 energies += torch.stack(recent).tolist()
-                converged = (
-                    energies[-1 - len(recent)] - energies[-1] <= len(recent) * tol * energies[-1] + 1e-15
-                )
+                fall = energies[-1 - len(recent)] - energies[-1]
+                converged = fall <= len(recent) * tol * energies[-1] + 1e-15
                 bar.update(len(recent))
         return Fit(nodes, sums, energies, converged)
 
@@ -129,8 +125,3 @@ class Problem:
             rows if cloud.weights is None else rows * cloud.weights[index], owner, len(nodes) + 1
         )
         return all_reduce_sum(sums[:-1] * (cloud.n_rows / batch_size / cloud.mass), cloud.group)
-
-    def _launcher(self, step: Callable[..., None]) -> Callable[[], None]:
-        # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo.
-        resident = self.cloud.rows is not None and self.cloud.group is None
-        return CudaGraphStep(step, self.cloud.device) if resident else step

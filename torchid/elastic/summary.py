@@ -34,7 +34,7 @@ class Sketch:
         self._span: PrincipalComponents | None = None
         size = cloud.n_features
         wide = size >= _MIN_SPAN_FEATURES and 2 * self.cells.n_rows <= cloud.width
-        if span and wide and cloud.fence == math.inf:
+        if span and wide:
             rows = self.cells.take(slice(None))
             values, squares, observed = rows[:, :size], rows[:, size], rows[:, size + 2 :]
             if observed.numel():
@@ -76,7 +76,7 @@ def least_cells(trimmed: bool) -> int:
 def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
     """Unit ``(axes, features)`` directions, each towards the heavier tail, and their standard deviations.
 
-    Gaps count as the mean, and far-out rows not at all. Axes beyond the number of features are zero.
+    Gaps count as the mean. Axes beyond the number of features are zero.
     """
     size = cloud.n_features
 
@@ -86,8 +86,6 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
         result = torch.zeros(size, columns, dtype=torch.float64, device=cloud.device)
         for rows, weights in cloud.blocks():
             right = rows[:, factor] if isinstance(factor, slice) else rows[:, :size] @ factor
-            if cloud.fence < math.inf:
-                right = right * (rows[:, size, None] <= cloud.fence**2)
             result += rows[:, :size].mT @ (right if weights is None else right * weights)
         return (all_reduce_sum(result, cloud.group) / cloud.mass).cpu()
 
@@ -106,12 +104,11 @@ def principal_axes(cloud: Rows, n_axes: int) -> tuple[Tensor, Tensor]:
 
 def principal_scores(cloud: ScaledData, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
     """``(points, axes)`` scores in the data's units, NaN for far-out rows; then the `principal_axes`."""
-    (axes, spreads), size = principal_axes(cloud, n_axes), cloud.n_features
-    scores = [
-        (rows[:, :size] @ axes.mT).masked_fill_(rows[:, size, None] > cloud.fence**2, math.nan)
-        for rows, _ in cloud.blocks()
-    ]
-    return torch.cat(scores) * cloud.scale, axes, spreads
+    axes, spreads = principal_axes(cloud, n_axes)
+    scores = axes.new_full((len(cloud.points), n_axes), math.nan)
+    parts = [rows[:, : cloud.n_features] @ axes.mT for rows, _ in cloud.blocks()]
+    scores[slice(None) if cloud.kept is None else cloud.kept] = torch.cat(parts) * cloud.scale
+    return scores, axes, spreads
 
 
 def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
@@ -127,7 +124,7 @@ def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
     landmark = dual(mixture @ axes, cloud.width)[0]
     uniform = _sample(cloud, landmark, n_cells // 2)
     nearest = closeness(widen(uniform[:_PROBES]), uniform).topk(min(2, len(uniform)), dim=0).values[-1]
-    dtype = cloud.precision(n_cells, -_SLACK * float(nearest.median()) if cloud.fence == math.inf else 0.0)
+    dtype = cloud.precision(n_cells, -_SLACK * float(nearest.median()))
     remote = _sample(cloud, landmark, n_cells - len(uniform), dual(uniform, cloud.width).to(dtype))
     sums = cloud.sums(torch.cat([uniform, remote]), dtype=dtype)
     sums = sums[sums[:, size + 1] > 0]

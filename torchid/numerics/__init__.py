@@ -1,6 +1,6 @@
 """Numerical building blocks that several parts share."""
 
-from torchid.numerics.outliers import inlier_mask, outlier_radius
+from torchid.numerics.outliers import inlier_mask, outlier_radius, weighted_quantile
 from torchid.numerics.pca import (
     PrincipalComponents,
     covariance_spectrum,
@@ -24,4 +24,5 @@ __all__ = [
     "smaller_gram",
     "take_rows",
     "tree_roots",
+    "weighted_quantile",
 ]

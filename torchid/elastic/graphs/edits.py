@@ -10,6 +10,7 @@ from torch import Tensor
 from torchid.elastic.assignment import closeness
 from torchid.elastic.data import ScaledData
 from torchid.elastic.graphs.structure import Places, Skeleton, branches, degrees
+from torchid.numerics import weighted_quantile
 
 _REACH_QUANTILE = 0.95
 # A link closes a loop if it is this many times shorter than a way round of at least this many edges.
@@ -33,9 +34,7 @@ def extend_leaves(skeleton: Skeleton, places: Places, weights: Tensor) -> tuple[
         past = places.position - 1 if end else -places.position
         beyond = (places.edge == edge) & (past > 0) & (weights > 0)
         if beyond.any():
-            past, order = past[beyond].sort()
-            held = weights[beyond][order].cumsum(0)
-            reach = past[(held < _REACH_QUANTILE * held[-1]).sum()]
+            reach = weighted_quantile(past[beyond], weights[beyond], _REACH_QUANTILE)
             leaf = skeleton.edges[edge, end]
             edges.append(np.array([[leaf, len(skeleton.nodes) + len(nodes) - 1]]))
             nodes.append((skeleton.nodes[leaf] + (2 * end - 1) * reach * skeleton.spans[edge])[None])
@@ -106,10 +105,7 @@ def close_loops(skeleton: Skeleton, cloud: ScaledData, mse: float, min_density: 
             gaps[leaf, target] = np.inf
             continue
         link = nodes[leaf].lerp(nodes[target], steps)
-        found, level = (
-            density(torch.cat([link, nodes[loop].mean(0, True)])),
-            min_density * at_nodes[loop].median(),
-        )
+        found = density(torch.cat([link, nodes[loop].mean(0, True)]))
         degree[leaf] = 0
-        if found[:-1].min() >= level > found[-1]:
+        if found[:-1].min() >= min_density * at_nodes[loop].median() > found[-1]:
             edges, degree[target] = np.vstack([edges, sorted((leaf, target))]), 0

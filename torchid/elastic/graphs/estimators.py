@@ -1,8 +1,8 @@
 """Principal curves, circles, trees and graphs: a grammar and a starting graph each."""
 
-import copy
 import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from torchid.elastic.graphs.grammar import (
     ReverseStretch,
     tree_grammar,
 )
-from torchid.elastic.graphs.search import Search, Stage
+from torchid.elastic.graphs.search import Search
 from torchid.elastic.graphs.structure import adjacency, degrees
 from torchid.elastic.summary import Sketch, least_cells
 from torchid.elastic.trimming import neighborhood_radii
@@ -39,62 +39,43 @@ _AUTO_NODES = 60
 _RING_NODES, _UNTRIMMED_NODES = 8, 12
 
 
-class PrincipalTree(FittedGraph):
-    """An elastic tree, grown node by node by a topological grammar. Nothing in the fit is random.
+@dataclass(eq=False, repr=False)
+class GraphEstimator(FittedGraph):
+    """A graph grown by a topological grammar on a summary of the data, then fitted to every row.
 
-    The shape is searched for on a summary of the data, and the nodes are then fitted to every row.
-
-    Args:
-        n_nodes: The number of nodes, or ``"auto"`` for the knee of the energy on the way to 60.
-        stretch, bend: The moduli lambda of the edges and mu of the stars.
-        trimming_radius: Points farther than this from every node pull on none. ``"auto"`` picks one. A
-            trimmed graph starts where the data are densest.
-        branching_penalty: When graphs are compared, an edge's lambda is raised by this much for each edge
-            beyond two at its busier end.
-        init_nodes, init_edges: A starting graph: ``(nodes, features)`` positions and ``(edges, 2)`` indices.
-            Without edges, a tree joins the nodes by their shortest tree, and a curve or circle in order.
-        fixed_nodes: Indices into ``init_nodes`` of nodes that never move. They come first in ``nodes_``.
-        tol, max_iter: The last EM ends when a step lowers the energy by less than ``tol`` of it.
-
-    Attributes:
-        history_: Lists with an entry per step of growth, measured on the summary: ``n_nodes``, ``energy``,
-            ``variance_explained``, the ``geometric``, ``structural`` and ``construction`` complexities, and a
-            ``barcode`` that counts the forks of each degree.
-
-    See `FittedGraph` for the other attributes and the methods.
+    Parameters
+    ----------
+    n_nodes : int or "auto"
+        The number of nodes, or ``"auto"`` for the knee of the energy on the way to 60.
+    stretch, bend : float
+        The moduli lambda of the edges and mu of the stars.
+    branching_penalty : float
+        When graphs are compared, an edge's lambda is raised by this much for each edge beyond two at its
+        busier end.
+    init_nodes : array-like of shape (nodes, features), optional
+        The positions of a starting graph.
+    init_edges : array-like of shape (edges, 2), optional
+        Its edges. Without them, a tree takes the shortest tree, and a curve or circle the nodes in order.
+    fixed_nodes : array-like of int, optional
+        Indices into ``init_nodes`` of nodes that never move.
     """
+
+    n_nodes: int | str = 30
+    _: KW_ONLY
+    stretch: float = 0.01
+    bend: float = 0.1
+    trimming_radius: float | str | None = None
+    branching_penalty: float = 0.0
+    init_nodes: ArrayLike | None = None
+    init_edges: ArrayLike | None = None
+    fixed_nodes: ArrayLike | None = None
+    tol: float = 1e-4
+    max_iter: int = 300
+    device: Device = None
+    progress: bool | None = None
 
     # A tip grows only if the points within the radius outpull its edge, so a graph needs more than a map.
     _radius_factor = 1.5
-
-    def __init__(
-        self,
-        n_nodes: int | str = 30,
-        *,
-        stretch: float = 0.01,
-        bend: float = 0.1,
-        trimming_radius: float | str | None = None,
-        branching_penalty: float = 0.0,
-        init_nodes: ArrayLike | None = None,
-        init_edges: ArrayLike | None = None,
-        fixed_nodes: ArrayLike | None = None,
-        tol: float = 1e-4,
-        max_iter: int = 300,
-        device: Device = None,
-        progress: bool | None = None,
-    ) -> None:
-        self.n_nodes = n_nodes
-        self.stretch = stretch
-        self.bend = bend
-        self.trimming_radius = trimming_radius
-        self.branching_penalty = branching_penalty
-        self.init_nodes = init_nodes
-        self.init_edges = init_edges
-        self.fixed_nodes = fixed_nodes
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
-        self.progress = progress
 
     def _grammar(self) -> Sequence[Operation]:
         return tree_grammar()
@@ -102,9 +83,7 @@ class PrincipalTree(FittedGraph):
     def _join(self, nodes: Tensor) -> np.ndarray:
         """The edges of starting nodes that came without any."""
         # Adding 1 leaves the shortest tree as it is, and keeps coincident nodes joined.
-        return np.column_stack(
-            minimum_spanning_tree(np.triu(torch.cdist(nodes, nodes).numpy() + 1, 1)).nonzero()
-        )
+        return np.column_stack(minimum_spanning_tree(torch.cdist(nodes, nodes).numpy() + 1).nonzero())
 
     def _accepts(self, degree: np.ndarray) -> bool:
         """Whether a connected graph with these degrees is of this kind."""
@@ -114,12 +93,11 @@ class PrincipalTree(FittedGraph):
         """Two nodes on the first principal axis: of all the data, or if trimmed, of its densest region."""
         centre, step = torch.zeros_like(axes[0]), axes[0]
         if radius < math.inf:
-            assert cells.weights is not None
             rows, size = cells.take(slice(None)), cells.n_features
             radii = neighborhood_radii(cells)
             # Two cells can share the least radius; rounding must not choose between them.
             centre = rows[(radii <= radii.min() + 1e-7).byte().argmax(), :size]
-            weights = cells.weights * (closeness(rows, centre[None]).mT > -(radius**2))
+            weights = cells.masses[:, None] * (closeness(rows, centre[None]).mT > -(radius**2))
             offsets = (rows[:, :size] - centre) * (weights / weights.sum().clamp(min=1e-300)).sqrt()
             components = PrincipalComponents.of(offsets)
             step = components.inverse_transform(components.squares[None, :1].clamp(min=0).sqrt())[0]
@@ -140,28 +118,16 @@ class PrincipalTree(FittedGraph):
             nodes = self._first_nodes(cells, axes, radius).cpu()
         else:
             raise ValueError("init_edges and fixed_nodes are indices into init_nodes, which was not given.")
-        size = len(nodes)
-        edges = (
-            self._join(nodes)
-            if self.init_edges is None
-            else check_indices(self.init_edges, "init_edges", size, 2)
-        )
-        edges = np.unique(np.sort(edges, 1), axis=0)
+        size, given = len(nodes), self.init_edges
+        edges = self._join(nodes) if given is None else check_indices(given, "init_edges", size, 2)
+        edges, kind = np.unique(np.sort(edges, 1), axis=0), type(self).__name__
         if connected_components(adjacency(edges, size))[0] > 1 or not self._accepts(degrees(edges, size)):
-            raise ValueError(
-                f"The starting graph must be connected, and of the shape of a {type(self).__name__}."
-            )
-        wanted = (
-            [] if self.fixed_nodes is None else check_indices(self.fixed_nodes, "fixed_nodes", size).tolist()
-        )
+            raise ValueError(f"The starting graph must be connected, and of the shape of a {kind}.")
+        wanted = check_indices(
+            [] if self.fixed_nodes is None else self.fixed_nodes, "fixed_nodes", size
+        ).tolist()
         order = list(dict.fromkeys([*wanted, *range(size)]))
         return nodes[order], np.argsort(order)[edges], len(set(wanted))
-
-    def _open(
-        self, search: Search, nodes: Tensor, edges: np.ndarray, n_nodes: int, fence: float
-    ) -> list[Stage]:
-        """The first stages of the search."""
-        return [search.start(nodes, edges, len(edges))]
 
     def _fit(self, cloud: ScaledData, output: Output) -> None:
         automatic = isinstance(self.n_nodes, str) and self.n_nodes == "auto"
@@ -182,7 +148,14 @@ class PrincipalTree(FittedGraph):
 
         with torch.inference_mode(), progress_bar(n_nodes, "Growing", self.progress) as bar:
             search = Search(cells, self._grammar(), stretch, bend, penalty, radius, self.n_fixed_)
-            stages = self._open(search, nodes, edges, n_nodes, cloud.fence)
+            if self.init_nodes is None and len(edges) == len(nodes):
+                # A circle has no leaves to feel its way along the data with, so it finds the loop untrimmed.
+                search.radius = math.inf
+            stages = [search.start(nodes, edges, len(edges))]
+            if search.radius != radius:
+                stages += search.grow(stages[0], min(n_nodes // 2, _UNTRIMMED_NODES))
+                search.radius = radius
+                stages = [search.start(found.nodes, found.edges, found.n_rewrites) for found in stages]
             for stage in search.grow(stages[-1], n_nodes):
                 stages.append(stage)
                 bar.update(len(stage.nodes) - bar.n)
@@ -199,8 +172,28 @@ class PrincipalTree(FittedGraph):
         self._settle(cloud, nodes, edges, radius, output, move=True)
 
 
-class PrincipalCurve(PrincipalTree):
-    """An elastic curve: a `PrincipalTree` that never forks, with the same arguments."""
+class PrincipalTree(GraphEstimator):
+    """An elastic tree through the middle of the data. Nothing in the fit is random.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.branching_tree(300, n_forks=1, random_state=0)[0]
+    >>> len(torchid.PrincipalTree(10).fit(X).leaves_)
+    3
+    """
+
+
+class PrincipalCurve(GraphEstimator):
+    """An elastic curve through the middle of the data.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.branching_tree(300, n_forks=1, random_state=0)[0]
+    >>> len(torchid.PrincipalCurve(10).fit(X).leaves_)
+    2
+    """
 
     def _grammar(self) -> Sequence[Operation]:
         growing: list[Operation] = [BisectEdge(), Detour(), AddNode(max_degree=2)]
@@ -213,8 +206,16 @@ class PrincipalCurve(PrincipalTree):
         return super()._accepts(degree) and degree.max() <= 2
 
 
-class PrincipalCircle(PrincipalTree):
-    """A closed elastic curve, with the arguments of `PrincipalTree`."""
+class PrincipalCircle(GraphEstimator):
+    """A closed elastic curve.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.branching_tree(300, n_forks=1, random_state=0)[0]
+    >>> len(torchid.PrincipalCircle(10).fit(X).edges_)
+    10
+    """
 
     def _grammar(self) -> Sequence[Operation]:
         return [BisectEdge(), Detour(), ContractEdge(), ReverseStretch()]
@@ -230,58 +231,25 @@ class PrincipalCircle(PrincipalTree):
         angles = axes.new_tensor(np.arange(size) * (2 * math.pi / size))
         return math.sqrt(2) * torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2]
 
-    def _open(
-        self, search: Search, nodes: Tensor, edges: np.ndarray, n_nodes: int, fence: float
-    ) -> list[Stage]:
-        # A circle has no leaves to feel its way along the data with, so it first finds the loop untrimmed.
-        if search.radius == math.inf or self.init_nodes is not None:
-            return super()._open(search, nodes, edges, n_nodes, fence)
-        untrimmed = copy.copy(search)
-        untrimmed.radius = max(search.radius, fence)
-        stages = [untrimmed.start(nodes, edges, len(edges))]
-        stages += untrimmed.grow(stages[0], min(n_nodes // 2, _UNTRIMMED_NODES))
-        return [search.start(found.nodes, found.edges, found.n_rewrites) for found in stages]
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class PrincipalGraph(GraphEstimator):
+    """An elastic graph grown by your own grammar from any connected starting graph.
 
-class PrincipalGraph(PrincipalTree):
-    """An elastic graph grown by your own ``grammar`` from any connected starting graph.
+    Parameters
+    ----------
+    grammar : list of callables, optional
+        The operations; by default the tree's, which keep the loops of the starting graph.
 
-    ``grammar`` is a list of operations (see the `grammar` module), by default the tree's, which keep
-    the loops of the starting graph. The other arguments are those of `PrincipalTree`.
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.branching_tree(300, n_forks=1, random_state=0)[0]
+    >>> len(torchid.PrincipalGraph(10).fit(X).leaves_)
+    3
     """
 
-    def __init__(
-        self,
-        n_nodes: int | str = 30,
-        *,
-        grammar: Sequence[Operation] | None = None,
-        stretch: float = 0.01,
-        bend: float = 0.1,
-        trimming_radius: float | str | None = None,
-        branching_penalty: float = 0.0,
-        init_nodes: ArrayLike | None = None,
-        init_edges: ArrayLike | None = None,
-        fixed_nodes: ArrayLike | None = None,
-        tol: float = 1e-4,
-        max_iter: int = 300,
-        device: Device = None,
-        progress: bool | None = None,
-    ) -> None:
-        super().__init__(
-            n_nodes,
-            stretch=stretch,
-            bend=bend,
-            trimming_radius=trimming_radius,
-            branching_penalty=branching_penalty,
-            init_nodes=init_nodes,
-            init_edges=init_edges,
-            fixed_nodes=fixed_nodes,
-            tol=tol,
-            max_iter=max_iter,
-            device=device,
-            progress=progress,
-        )
-        self.grammar = grammar
+    grammar: Sequence[Operation] | None = None
 
     def _grammar(self) -> Sequence[Operation]:
         if self.grammar is None:

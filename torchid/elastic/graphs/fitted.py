@@ -28,7 +28,22 @@ from torchid.state import Storable
 
 @dataclass
 class Ensemble(Storable):
-    """Graphs fitted to bootstrap samples, and for each of the original's branches the share that have it."""
+    """Graphs fitted to bootstrap samples of the data.
+
+    Attributes
+    ----------
+    graphs : list of (nodes, edges)
+        The graph of each sample.
+    support : array of shape (branches,)
+        For each of the original's branches, the share of the graphs that have it.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> X = torchid.datasets.branching_tree(300, n_forks=1, random_state=0)[0].numpy()
+    >>> torchid.PrincipalTree(10).fit(X).bootstrap(X, n_graphs=2).support
+    array([1., 1., 1.])
+    """
 
     graphs: list[tuple[Any, Any]]
     support: Any
@@ -37,12 +52,20 @@ class Ensemble(Storable):
 class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstimator):
     """The methods of a fitted graph. Those that edit it return a new fitted graph and leave this one alone.
 
-    Attributes:
-        branches_: The paths between leaves and forks, each as its nodes in order.
-        edge_branches_: ``(edges,)`` index into ``branches_``.
-        leaves_, forks_: The nodes of degree 1, and of degree 3 or more.
-
-    See `ElasticEstimator` for the other attributes.
+    Attributes
+    ----------
+    branches_ : list of arrays
+        The paths between leaves and forks, each as its nodes in order.
+    edge_branches_ : array of shape (edges,)
+        Each edge's index into ``branches_``.
+    leaves_, forks_ : array of int
+        The nodes of degree 1, and of degree 3 or more.
+    n_fixed_ : int
+        The number of fixed nodes, which come first in ``nodes_``.
+    history_ : dict of lists
+        An entry for each step of growth, measured on the summary: ``n_nodes``, ``energy``,
+        ``variance_explained``, the ``geometric``, ``structural`` and ``construction`` complexities, and a
+        ``barcode`` that counts the forks of each degree.
     """
 
     stretch: float
@@ -82,25 +105,70 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         return skeleton, skeleton.locate(points)
 
     def locate(self, X: ArrayLike) -> tuple[Any, Any]:
-        """Each point's nearest edge, and its position from that edge's first node (0) to its second (1).
+        """Each point's nearest place on the graph.
 
-        Past a leaf the position runs on below 0 or above 1.
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        edge : array of shape (points,)
+            A row of ``edges_``.
+        position : array of shape (points,)
+            From that edge's first node (0) to its second (1). Past a leaf it runs on below 0 or above 1.
         """
         places, output = self._places(X)[1], Output.like(X)
         return output(places.edge), output(places.position)
 
     def predict(self, X: ArrayLike) -> Any:
-        """Each point's index into ``branches_``; -1 if it lies beyond the trimming radius."""
+        """Each point's branch.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points,)
+            Indices into ``branches_``; -1 beyond the trimming radius.
+        """
         places = self._places(X)[1]
         labels = as_tensor(self.edge_branches_).to(places.edge.device)[places.edge]
         return Output.like(X)(labels.masked_fill(self._trimmed(places.squared), -1))
 
     def fit_predict(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Any:
-        """Fit, then `predict` the same points."""
+        """Fit, then `predict` the same points.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+
+        Returns
+        -------
+        array of shape (points,)
+        """
         return self.fit(X, y, sample_weight).predict(X)
 
     def transform(self, X: ArrayLike) -> Any:
-        """The ``(points, 2)`` positions of the points' projections on the metro map."""
+        """The positions of the points' projections on the metro map.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+
+        Returns
+        -------
+        array of shape (points, 2)
+        """
         points = self._points(X)
         skeleton = self._skeleton(points)
         places = skeleton.locate(points)
@@ -110,16 +178,39 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         )
 
     def pseudotime(self, X: ArrayLike, root: int = 0) -> Any:
-        """Each point's distance along the graph from the node ``root``.
+        """Each point's distance along the graph from a node.
 
         It runs on past the leaves, so the points there don't tie; past the root itself it is negative.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        root : int
+            The node.
+
+        Returns
+        -------
+        array of shape (points,)
         """
         skeleton, places = self._places(X)
         source = int(check_indices([as_tensor(root, "root").tolist()], "root", len(skeleton.nodes))[0])
         return Output.like(X)(skeleton.pseudotime(places, source))
 
     def graph_distances(self, X: ArrayLike | None = None, Y: ArrayLike | None = None) -> Any:
-        """Distances along the graph: from the rows of ``X`` to those of ``Y`` (or ``X``), or of the nodes."""
+        """Distances along the graph, between rows or between the nodes.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features), optional
+            The rows to measure from; by default, the nodes.
+        Y : array-like of shape (others, features), optional
+            The rows to measure to; by default, the same.
+
+        Returns
+        -------
+        array of shape (points, others)
+        """
         if X is None and Y is not None:
             raise ValueError("Y was given without X; pass both, X alone, or neither.")
         if X is None:
@@ -129,20 +220,51 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         return Output.like(X)(skeleton.between(sources, targets))
 
     def adjacency(self, lengths: bool = False) -> scipy.sparse.csr_array:
-        """The symmetric ``(nodes, nodes)`` sparse matrix of the edges: ones, or their lengths."""
+        """The symmetric matrix of the edges.
+
+        Parameters
+        ----------
+        lengths : bool
+            Whether it holds their lengths, in place of ones.
+
+        Returns
+        -------
+        scipy.sparse.csr_array of shape (nodes, nodes)
+        """
         skeleton = self._skeleton()
         return skeleton.adjacency() if lengths else adjacency(skeleton.edges, len(skeleton.nodes))
 
     def metro_layout(self) -> Any:
-        """``(nodes, 2)`` positions of a flat drawing that keeps the edges' lengths."""
+        """The nodes' positions in a flat drawing that keeps the edges' lengths.
+
+        Returns
+        -------
+        array of shape (nodes, 2)
+        """
         skeleton = self._skeleton()
         return Output.like(self.nodes_)(metro_layout(skeleton.nodes, skeleton.ends))
 
-    def plot(self, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None) -> Any:
-        """The metro map, with a pie of the points' labels at each node."""
+    def plot(self, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw the metro map, with a pie of the points' labels at each node.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        labels : array-like of shape (points,), optional
+            The rows' classes.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw.
+        **options : dict
+            Passed to `torchid.plot.metro.metro_map`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from torchid.plot.metro import metro_map
 
-        return metro_map(self, X, labels, ax)
+        return metro_map(self, X, labels, ax, **options)
 
     def _edited(
         self, X: ArrayLike, weights: ArrayLike | None, nodes: Tensor, edges: np.ndarray, move: bool = True
@@ -153,12 +275,38 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         return edited
 
     def refit(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """The same edges, with the nodes fitted to ``X``."""
+        """Fit the nodes to ``X``, keeping the edges.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+
+        Returns
+        -------
+        graph
+            A new fitted graph.
+        """
         skeleton = self._skeleton()
         return self._edited(X, sample_weight, skeleton.nodes, skeleton.edges)
 
     def extend_leaves(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Add a node past each leaf that has points beyond it, reaching 95% of them. No node moves."""
+        """Add a node past each leaf that has points beyond it, reaching 95% of them. No node moves.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+
+        Returns
+        -------
+        graph
+            A new fitted graph.
+        """
         skeleton, places = self._places(X)
         weights = check_weights(sample_weight, len(places.edge))
         counted = ~self._trimmed(places.squared) * (1.0 if weights is None else weights.to(places.squared))
@@ -172,12 +320,27 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         min_share: float = 0.05,
         min_edges: int = 1,
     ) -> Self:
-        """Remove end branches of under ``min_share`` of the weight or under ``min_edges`` edges; refit."""
+        """Remove weak end branches, the lightest first, and refit.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+        min_share : float
+            The share of the weight that an end branch must own.
+        min_edges : int
+            The number of edges that it must have.
+
+        Returns
+        -------
+        graph
+            A new fitted graph.
+        """
         skeleton = self._skeleton()
-        limits = (
-            check_number(min_share, "min_share", high=1, allow_low=True),
-            check_count(min_edges, "min_edges"),
-        )
+        check_number(min_share, "min_share", high=1, allow_low=True)
+        limits = min_share, check_count(min_edges, "min_edges")
         shares = _host(self._edited(X, sample_weight, skeleton.nodes, skeleton.edges, move=False).masses_)
         pruned = edits.prune(skeleton.nodes, skeleton.edges, shares / shares.sum(), *limits, self.n_fixed_)
         return self._edited(X, sample_weight, *pruned)
@@ -185,7 +348,22 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
     def collapse(
         self, X: ArrayLike, sample_weight: ArrayLike | None = None, *, branches: ArrayLike | None = None
     ) -> Self:
-        """Shrink some ``branches`` to a node each, by default the single edges between two forks; refit."""
+        """Shrink some branches to a node each, and refit.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+        branches : array-like of int, optional
+            Indices into ``branches_``; by default, the single edges between two forks.
+
+        Returns
+        -------
+        graph
+            A new fitted graph.
+        """
         skeleton, forks = self._skeleton(), _host(self.forks_)
         paths = [_host(path) for path in self.branches_]
         if branches is None:
@@ -199,9 +377,22 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
     def close_loops(
         self, X: ArrayLike, sample_weight: ArrayLike | None = None, *, min_density: float = 0.25
     ) -> Self:
-        """Link leaves back to the graph where the data run on round a hole; refit.
+        """Link leaves back to the graph where the data run on round a hole, and refit.
 
-        The data along a link must be at least ``min_density`` as dense as round the loop that it closes.
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+        min_density : float
+            How dense the data along a link must be, as a share of their density round the loop that it
+            closes.
+
+        Returns
+        -------
+        graph
+            A new fitted graph.
         """
         skeleton, places = self._places(X)
         cloud = self._cloud(X, sample_weight, None, reset=False)
@@ -218,9 +409,24 @@ class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEsti
         n_graphs: int = 50,
         random_state: Seed = 0,
     ) -> Ensemble:
-        """Fit ``n_graphs`` bootstrap samples with these settings, and give each branch its support.
+        """Fit bootstrap samples with these settings, and give each branch the share that have it.
 
         It is the Bayesian bootstrap: rows get exponential weights, so no sample loses a rare row or column.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        sample_weight : array-like of shape (points,), optional
+            The rows' weights.
+        n_graphs : int
+            The number of samples.
+        random_state : int, torch.Generator or None
+            Seeds the weights.
+
+        Returns
+        -------
+        Ensemble
         """
         points = self._points(X)
         skeleton, weights = self._skeleton(points), check_weights(sample_weight, len(points))

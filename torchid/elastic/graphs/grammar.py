@@ -21,11 +21,25 @@ NEW = -1
 class Graph:
     """What an operation sees. Positions are centred and scaled: use only their affine combinations.
 
-    Attributes:
-        nodes: ``(nodes, features)`` positions.
-        adjacency: ``(nodes, nodes)`` zeros and ones.
-        centroids: The mean of each node's points; the node itself if it has none.
-        outposts: For each node, the point of its own that adds most to the energy.
+    Attributes
+    ----------
+    nodes : ndarray of shape (nodes, features)
+        The positions.
+    adjacency : ndarray of shape (nodes, nodes)
+        Zeros and ones.
+    centroids : ndarray of shape (nodes, features)
+        The mean of each node's points; the node itself if it has none.
+    outposts : ndarray of shape (nodes, features)
+        For each node, the point of its own that adds most to the energy.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> path.edges.tolist()
+    [[0, 1], [1, 2], [2, 3]]
     """
 
     nodes: np.ndarray
@@ -35,6 +49,7 @@ class Graph:
 
     @cached_property
     def degrees(self) -> np.ndarray:
+        """Each node's number of edges."""
         return self.adjacency.sum(1)
 
     @cached_property
@@ -44,6 +59,7 @@ class Graph:
 
     @cached_property
     def edges(self) -> np.ndarray:
+        """``(edges, 2)``: each edge once."""
         return self.arcs[self.arcs[:, 0] < self.arcs[:, 1]]
 
     @cached_property
@@ -52,7 +68,7 @@ class Graph:
         return self.arcs[self.degrees[self.arcs[:, 0]] == 1]
 
     @cached_property
-    def scouts(self) -> np.ndarray:
+    def trial_positions(self) -> np.ndarray:
         """For each node, a place for a new one: most of the way to its outpost."""
         return 0.3 * self.nodes + 0.7 * self.outposts
 
@@ -73,11 +89,25 @@ class Graph:
 class Rewrites:
     """One rule, and the places where it could be applied.
 
-    Attributes:
-        sites: ``(candidates, slots)`` different nodes that the rule acts on.
-        cut, link: Pairs of slots whose edge is removed, or added.
-        position: ``(candidates, features)``. If given, a node is added there; `link` calls it `NEW`.
-        merge: Whether the node in slot 0 is removed, its other edges passing to the node in slot 1.
+    Attributes
+    ----------
+    sites : ndarray of shape (candidates, slots)
+        Different nodes that the rule acts on.
+    cut, link : sequence of (int, int)
+        Pairs of slots whose edge is removed, or added.
+    position : ndarray of shape (candidates, features), optional
+        If given, a node is added there; ``link`` calls it ``NEW``.
+    merge : bool
+        Whether the node in slot 0 is removed, its other edges passing to the node in slot 1.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.Rewrites(path.stems[:1, :1], link=[(0, graphs.NEW)], position=nodes[:1] - 1).position
+    array([[-1.]])
     """
 
     sites: np.ndarray
@@ -98,7 +128,17 @@ Operation: TypeAlias = Callable[[Graph], Rewrites]
 
 @dataclass(frozen=True)
 class BisectEdge(Storable):
-    """Put a node in the middle of an edge."""
+    """Put a node in the middle of an edge.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.BisectEdge()(path).position.ravel()
+    array([0.5, 1.5, 2.5])
+    """
 
     def __call__(self, graph: Graph) -> Rewrites:
         a, b = graph.edges.T
@@ -111,15 +151,29 @@ class Detour(Storable):
     """Lead an edge through a new node towards the outpost of one of its ends."""
 
     def __call__(self, graph: Graph) -> Rewrites:
-        position = graph.scouts[graph.arcs[:, 0]]
+        position = graph.trial_positions[graph.arcs[:, 0]]
         return Rewrites(graph.arcs, cut=[(0, 1)], link=[(0, NEW), (1, NEW)], position=position)
 
 
 @dataclass(frozen=True)
 class AddNode(Storable):
-    """Join a new leaf to a node that has fewer than ``max_degree`` edges.
+    """Join a new leaf to a node.
 
     It is tried one step beyond each leaf, at each other node's centroid, and towards each node's outpost.
+
+    Parameters
+    ----------
+    max_degree : int, optional
+        The most edges that a node may get.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.AddNode(max_degree=2)(path).position[:2].ravel()
+    array([-1.,  4.])
     """
 
     max_degree: int | None = None
@@ -129,13 +183,23 @@ class AddNode(Storable):
         onward = graph.centroids.copy()
         onward[leaf] = 2 * graph.nodes[leaf] - graph.nodes[stem]
         sites = (graph.degrees < (self.max_degree or np.inf)).nonzero()[0]
-        position = np.concatenate([onward[sites], graph.scouts[sites]])
+        position = np.concatenate([onward[sites], graph.trial_positions[sites]])
         return Rewrites(np.concatenate([sites, sites])[:, None], link=[(0, NEW)], position=position)
 
 
 @dataclass(frozen=True)
 class RemoveLeaf(Storable):
-    """Remove a leaf."""
+    """Remove a leaf.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.RemoveLeaf()(path).sites.tolist()
+    [[0, 1], [3, 2]]
+    """
 
     def __call__(self, graph: Graph) -> Rewrites:
         return Rewrites(graph.stems, cut=[(0, 1)], merge=True)
@@ -143,7 +207,22 @@ class RemoveLeaf(Storable):
 
 @dataclass(frozen=True)
 class ContractEdge(Storable):
-    """Merge the ends of an inner edge, unless that makes a node of more than ``max_degree`` edges."""
+    """Merge the ends of an inner edge.
+
+    Parameters
+    ----------
+    max_degree : int, optional
+        The most edges that a node may get.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.ContractEdge()(path).sites.tolist()
+    [[2, 1]]
+    """
 
     max_degree: int | None = None
 
@@ -155,7 +234,22 @@ class ContractEdge(Storable):
 
 @dataclass(frozen=True)
 class SlideEdge(Storable):
-    """Move one end of an edge to a neighbouring node that has fewer than ``max_degree`` edges."""
+    """Move one end of an edge to a neighbouring node.
+
+    Parameters
+    ----------
+    max_degree : int, optional
+        The most edges that a node may get.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from torchid.elastic import graphs
+    >>> nodes = np.arange(4.0)[:, None]
+    >>> path = graphs.Graph(nodes, np.eye(4, k=1) + np.eye(4, k=-1), nodes, nodes)
+    >>> graphs.SlideEdge()(path).sites[0].tolist()
+    [0, 1, 2]
+    """
 
     max_degree: int | None = None
 

@@ -42,12 +42,18 @@ def _rule(
 class ScoredRewrites:
     """The valid rewrites of a graph of M nodes, padded to one number of slots.
 
-    Attributes:
-        sites: ``(candidates, slots)``. M is the new node, in the last slot, and M + 1 is padding.
-        rules: ``(candidates, 3, slots, slots)``, as from `_rule`.
-        rewrites: ``(candidates,)`` the `Rewrites` that each came from.
-        growth: ``(candidates,)`` change in the number of nodes. Those that add one come first.
-        positions: ``(growing candidates, features)``.
+    Attributes
+    ----------
+    sites : ndarray of shape (candidates, slots)
+        M is the new node, in the last slot, and M + 1 is padding.
+    rules : ndarray of shape (candidates, 3, slots, slots)
+        As from `_rule`.
+    rewrites : ndarray of shape (candidates,)
+        The `Rewrites` that each came from.
+    growth : ndarray of shape (candidates,)
+        The change in the number of nodes. Those that add one come first.
+    positions : ndarray of shape (growing candidates, features)
+        Where they add it.
     """
 
     def __init__(self, graph: Graph, proposals: Sequence[Rewrites], n_fixed: int) -> None:
@@ -90,10 +96,8 @@ class ScoredRewrites:
     ) -> tuple[np.ndarray, np.ndarray]:
         """What each new node takes: the fall in energy, and the ``(slots, features + 1)`` change of sums.
 
-        Args:
-            gains: ``(growing candidates, points)`` fall in squared distance on going to the new node.
-            owner: ``(points,)`` present owners.
-            moments: ``(points, features + 1)`` weighted coordinates, then the weight.
+        ``gains`` are the ``(growing candidates, points)`` falls in squared distance on going to the new node.
+        ``moments`` are the ``(points, features + 1)`` weighted coordinates, then the weights.
         """
         (count, n_points), slots = gains.shape, self.sites.shape[1]
         flat = (gains > 0).ravel().nonzero()[0]
@@ -136,11 +140,7 @@ class ScoredRewrites:
         after = (inherit @ (before + gained)[..., None])[..., 0]
         # The stars of the sites, first as they were and then as they will be.
         stars = np.zeros((count, 2 * slots, 2 * slots))
-        stars[:, :slots, slots:], stars[:, slots:, slots:], stars[:, slots:, :slots] = (
-            eye,
-            inherit,
-            inherit @ change,
-        )
+        stars[:, :slots, slots:], stars[:, slots:] = eye, np.concatenate([inherit @ change, inherit], 2)
         degrees = np.concatenate([before, after], 1)
         stars = np.tile(np.eye(slots, 2 * slots), (2, 1)) - stars / np.maximum(degrees, 1)[..., None]
         moduli = (degrees > 1) * np.repeat([-bend, bend], slots)

@@ -21,8 +21,8 @@ from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
 
 # How many rivals of each kind a round fits: additions alone, with a rewiring, and with a removal.
 _ADDITIONS, _REWIRINGS, _SWAPS = 4, 2, 3
-# The strides of the EM steps in each heat, and how many rivals survive it.
-_HEATS = (((1.0, 1.7), 3), ((1.7, 1.7, 1.0), 1))
+# The strides of the EM steps in each stage of successive halving, and how many rivals survive it.
+_HALVINGS = (((1.0, 1.7), 3), ((1.7, 1.7, 1.0), 1))
 _NODES_PER_ADDITION = 5
 # A round costs more on a larger graph, so the gain that earns another is per node.
 _POLISH_ROUNDS, _POLISH_GAIN = 8, 1e-5
@@ -45,24 +45,21 @@ class Stage:
         return np.argwhere(np.triu(self.adjacency))
 
 
+@dataclass
 class Search:
     """The search for a graph on weighted ``cells``. The first ``n_fixed`` nodes neither move nor go."""
 
-    def __init__(
-        self,
-        cells: Rows,
-        grammar: Sequence[Operation],
-        stretch: float,
-        bend: float,
-        penalty: float = 0.0,
-        radius: float = math.inf,
-        n_fixed: int = 0,
-    ) -> None:
-        assert cells.weights is not None
-        self.rows, self.weights = cells.take(slice(None)).cpu(), cells.weights[:, 0].cpu()
-        self.weighted, self.n_features = self.rows * self.weights[:, None], cells.n_features
-        self.grammar, self.radius, self.n_fixed = grammar, radius, n_fixed
-        self.stretch, self.bend, self.penalty = stretch, bend, penalty
+    cells: Rows
+    grammar: Sequence[Operation]
+    stretch: float
+    bend: float
+    penalty: float = 0.0
+    radius: float = math.inf
+    n_fixed: int = 0
+
+    def __post_init__(self) -> None:
+        self.rows, self.weights = self.cells.take(slice(None)).cpu(), self.cells.masses.cpu()
+        self.weighted = self.rows * self.weights[:, None]
 
     def _anchors(self, size: int) -> Tensor:
         return anchors(size, self.n_fixed, self.stretch + self.bend, self.rows.device)
@@ -93,7 +90,7 @@ class Search:
         size, alive = nodes.shape[1], torch.arange(len(rivals), device="cpu")
         anchor = self._anchors(size)
         near, owner = assign(closeness(self.rows, nodes), self.radius)
-        for strides, survivors in _HEATS:
+        for strides, survivors in _HALVINGS:
             count, system = len(alive), ElasticMatrix([matrix])
             weighted = self.weighted.expand(count, -1, -1).flatten(0, 1)
             offsets = torch.arange(0, count * (size + 1), size + 1, device="cpu")[:, None]
@@ -155,9 +152,9 @@ class Search:
         """Rewrite at a constant size for as long as that helps."""
         for _ in range(_POLISH_ROUNDS):
             rival = self.advance(stage, 0)
-            if rival is None or rival.cost >= stage.cost * (1 - 1e-6):
+            if rival is None or (gain := 1 - rival.cost / stage.cost) <= 1e-6:
                 break
-            stage, gain = rival, 1 - rival.cost / stage.cost
+            stage = rival
             if gain < _POLISH_GAIN * len(stage.nodes):
                 break
         return stage

@@ -12,6 +12,7 @@ from torchid.elastic.energy import grouped
 from torchid.elastic.locator import Locator
 from torchid.memory import check_memory, chunks
 
+# Two graphs share a branch within this ratio of lengths, and this share of its length apart.
 _SAME_LENGTH, _SAME_PLACE = 1.5, 0.25
 
 
@@ -94,10 +95,8 @@ class Skeleton:
         on_node = (weights.amax(1) > 1 - 1e-7).nonzero()[:, 0]
         for part in chunks(len(on_node), 24 * incident.shape[1] * points.shape[1], node.device):
             rows = on_node[part]
-            fan, offsets = (
-                incident[node[rows]],
-                points[rows.to(points.device)].to(self.nodes) - self.nodes[node[rows]],
-            )
+            fan = incident[node[rows]]
+            offsets = points[rows.to(points.device)].to(self.nodes) - self.nodes[node[rows]]
             outward = torch.where(self.ends[fan, 0] == node[rows, None], 1.0, -1.0)
             spans = self.spans[fan] * ~offsets.isnan()[:, None]
             norms = spans.norm(dim=-1).clamp(min=1e-300)
