@@ -1,6 +1,6 @@
+import multiprocessing
 import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +8,8 @@ import cloudpickle
 import hypothesis
 import pytest
 import torch
+
+from tests import rank_main
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -48,25 +50,31 @@ def data_dir():
 @pytest.fixture
 def run_ranks(tmp_path):
     """``run_ranks(function, world_size, *args)`` calls ``function(rank, group, *args)`` in real gloo
-    processes and returns their results. Starting them takes seconds, so check many things in one call."""
+    processes and returns their results."""
 
     def run(function, world_size, *args):
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         (tmp_path / "job").write_bytes(cloudpickle.dumps((function, args)))
         (tmp_path / "rendezvous").unlink(missing_ok=True)
-        script = Path(__file__).with_name("rank_main.py")
-        root = os.pathsep.join([str(script.parents[1]), os.environ.get("PYTHONPATH", "")])
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": root}
+        # Forking from a server that has done the imports saves each rank several seconds.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["pytest", "torch._dynamo", "torchid.mixture", "torchid.elastic.graphs", "torchid.elastic.maps"]
+        )
         ranks = [
-            subprocess.Popen([sys.executable, script, tmp_path, str(rank), str(world_size)], env=env)
+            context.Process(target=rank_main.main, args=(tmp_path, rank, world_size))
             for rank in range(world_size)
         ]
         try:
-            assert [process.wait(timeout=300) for process in ranks] == [0] * world_size
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(300)
+            assert [process.exitcode for process in ranks] == [0] * world_size
         finally:
             for process in ranks:
                 process.kill()
-                process.wait()
+                process.join()
         return [pickle.loads((tmp_path / f"result{rank}").read_bytes()) for rank in range(world_size)]
 
     return run

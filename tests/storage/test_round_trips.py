@@ -86,7 +86,13 @@ def test_results_and_unusual_values(tmp_path):
         "s": np.float32(1.5),
     }
     graph = torchid.PrincipalGraph(4, grammar=[BisectEdge()]).fit(X)
-    for value in (torchid.estimate(X), torchid.knn(X, 3, period=9.0), graph, odd):
+    for value in (
+        torchid.estimate(X),
+        torchid.knn(X, 3, period=9.0),
+        graph,
+        odd,
+        {"fit": graph, "names": ["a"]},
+    ):
         assert_same(round_trip(value, tmp_path), value)
     assert (
         round_trip(torchid.TwoNN(random_state=np.random.default_rng(0)).fit(X), tmp_path).random_state is None

@@ -23,7 +23,7 @@ from torchid.storage.migration import PRIVATE_IN_VERSION_1, from_version_1
 FORMAT_VERSION = 2
 _MANIFEST = "torchid.json"
 # A saved class is named by its part, and is exported by one of these packages of it.
-_PACKAGES = ("neighbors", "dimension", "mixture", "elastic.maps", "elastic.graphs", "nn")
+_PACKAGES = ("neighbors", "dimension", "mixture", "elastic.maps", "elastic.graphs", "io", "nn")
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator)
 
 
@@ -34,8 +34,9 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
 
     Parameters
     ----------
-    fitted : estimator or result
-        One of torchid's own. Those that can judge new rows by their neighbours hold the data, and so does
+    fitted : estimator, result or dict
+        One of torchid's own, or a dictionary of those, arrays, numbers and text.
+        Those that can judge new rows by their neighbours hold the data, and so does
         their file.
     path : str or path-like
         The file to write.
@@ -48,13 +49,16 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
     >>> bool(torchid.load("fit.torchid").dimension_ == fitted.dimension_)
     True
     """
-    if isinstance(fitted, BaseEstimator):
-        check_is_fitted(fitted)
+    for value in fitted.values() if isinstance(fitted, dict) else [fitted]:
+        if isinstance(value, BaseEstimator):
+            check_is_fitted(value)
     writer = _Writer()
     manifest = {
         "version": FORMAT_VERSION,
         "torchid": torchid.__version__,
-        "content": writer.encode_object(fitted, type(fitted).__name__),
+        "content": writer.encode(fitted, "dict")
+        if isinstance(fitted, dict)
+        else writer.encode_object(fitted, type(fitted).__name__),
     }
     path = Path(path)
     with staged(path.parent) as stage, zipfile.ZipFile(stage / path.name, "w") as archive:
@@ -95,7 +99,8 @@ def load(path: str | os.PathLike[str], device: Device = "cpu") -> Any:
             with zipfile.ZipFile(file) as archive:
                 manifest = json.loads(archive.read(_MANIFEST))
                 if manifest["version"] <= FORMAT_VERSION:
-                    return _Reader(archive, target, manifest["version"]).decode_object(**manifest["content"])
+                    reader, content = _Reader(archive, target, manifest["version"]), manifest["content"]
+                    return reader.decode(content if "dict" in content else {"object": content})
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # zipfile, json and NumPy each fail on damage in their own ways.
