@@ -130,7 +130,6 @@ JOBS = [
         _ours(2, n_sweeps=500, n_chains=4, init="random", **PUBLISHED),
         {"sktime": _sktime(2, 1)},
         agree=lambda *_: "not compared: the peer makes 2 sweeps",
-        target=1500,
         warm_up=_TINY,
         work={"sktime": 2 / (500 * 4)},
     ),

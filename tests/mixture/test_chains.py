@@ -14,7 +14,7 @@ from torchid.cuda_graphs import CudaGraphStep
 from torchid.datasets import gaussian_mixture
 from torchid.mixture.mcmc.diagnostics import effective_size, rhat, settled
 from torchid.mixture.mcmc.graph import Colour, ColouredGraph, colour_graph, connected_components
-from torchid.mixture.mcmc.run import Run
+from torchid.mixture.mcmc.run import Runner
 from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
 from torchid.mixture.pareto import EM
@@ -147,7 +147,7 @@ def test_switched_labels_are_matched(device):
     chains.set_labels((truth + torch.arange(4, device=device)[:, None]) % 5)
     pivot = truth[0, chains.graph.position]
     with progress_bar(None, "", False) as bar:
-        draws = Run(chains, pivot, None, bar).keep(30, 2)
+        draws = Runner(chains, pivot, None, bar).keep(30, 2)
     expected = torch.tensor([1.0, 2, 4, 5, 8.3], dtype=torch.float64, device=device).expand(4, -1)
     torch.testing.assert_close(draws.traces["dimensions"].mean(1), expected, rtol=0.15, atol=0)
     assert (draws.visits.argmax(1) == pivot).double().mean() > 0.97
@@ -161,17 +161,16 @@ def autoregressive(memory, shape, rng):
     return trace
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(("memory", "shift"), [(0, 0), (0.8, 0), (0.5, 1)])
-def test_diagnostics_match_arviz(memory, shift, device):
-    arviz = pytest.importorskip("arviz")
-    trace = np.exp(
-        autoregressive(memory, (4, 501), np.random.default_rng(0)) + shift * np.arange(4)[:, None] / 3
-    )
-    assert float(rhat(torch.tensor(trace, device=device))) == pytest.approx(arviz.rhat(trace), rel=1e-3)
-    assert float(effective_size(torch.tensor(trace, device=device))) == pytest.approx(
-        arviz.ess(trace), rel=0.03
-    )
+@pytest.mark.parametrize(
+    ("memory", "shift", "expected"),
+    [(0, 0, (1.0010667, 1999.40)), (0.8, 0, (1.0149451, 198.675)), (0.5, 1, (1.0792283, 42.0689))],
+)
+def test_diagnostics_match_arviz(memory, shift, expected, device):
+    """The expected values are what ``arviz.rhat`` and ``arviz.ess`` of ArviZ 0.23.4 give for these traces."""
+    logs = autoregressive(memory, (4, 501), np.random.default_rng(0)) + shift * np.arange(4)[:, None] / 3
+    trace = torch.tensor(logs, device=device).exp()
+    assert float(rhat(trace)) == pytest.approx(expected[0], rel=1e-3)
+    assert float(effective_size(trace)) == pytest.approx(expected[1], rel=0.03)
 
 
 def test_diagnostics_on_known_chains(device):

@@ -13,30 +13,41 @@ from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_points
 from torchid.mixture.data import Data, read_data
 from torchid.mixture.saving import reference_state, restore_reference
+from torchid.neighbors import count_copies
 from torchid.sampling import Seed
-
-# A new row this much nearer to one fitted point than to the next is that point.
-_COPY = 1e-3
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MixtureEstimator(Estimator):
     """A mixture of Pareto laws on the ratios of neighbour distances.
 
-    Args:
-        metric: as in `torchid.knn`; with ``"precomputed"``, ``X`` is a distance matrix.
-        period: the sides of a periodic box.
-        device: where to compute; by default, where the data is.
-        random_state: makes a fit repeatable on one device.
+    Parameters
+    ----------
+    metric : str, default="euclidean"
+        As in `torchid.knn`. With ``"precomputed"``, ``X`` is a distance matrix.
+    period : float or array-like of shape (features,), optional
+        The sides of a periodic box, such as ``2 * pi`` for angles.
+    device : str or torch.device, optional
+        Where to compute; by default, where the data is.
+    random_state : int or generator, optional
+        Makes a fit repeatable on one device.
 
-    Attributes:
-        labels_: ``(rows,)`` each row's segment. Segments are numbered by rising dimension.
-        probabilities_: ``(rows, segments)``.
-        dimension_pw_: ``(rows,)`` each row's dimension.
-        n_components_: the number of segments.
-        dimensions_, weights_: ``(segments,)`` their dimensions, and their shares of the distinct points.
-        n_duplicates_: the number of rows that were merged into another, whose results they share.
-        converged_, n_iter_: whether the fit converged, and its sweeps or iterations.
+    Attributes
+    ----------
+    labels_ : array of shape (rows,)
+        Each row's likeliest segment. Segments are numbered by rising dimension.
+    probabilities_ : array of shape (rows, segments)
+        The probability of each segment for each row.
+    n_components_ : int
+        The number of segments.
+    dimensions_ : array of shape (segments,)
+        Their dimensions.
+    weights_ : array of shape (segments,)
+        Their shares of the distinct points.
+    n_duplicates_ : int
+        The number of rows that were merged into another, whose results they share.
+    converged_ : bool
+        Whether the fit converged. If not, `fit` warns.
     """
 
     metric: str = "euclidean"
@@ -44,10 +55,7 @@ class MixtureEstimator(Estimator):
     device: Device = None
     random_state: Seed = None
 
-    _saved = (
-        "labels_ probabilities_ dimension_pw_ n_components_ dimensions_ weights_ n_duplicates_ "
-        "converged_ n_iter_ scores_"
-    )
+    _saved = "labels_ probabilities_ n_components_ dimensions_ weights_ n_duplicates_ converged_"
 
     def _read(self, X: ArrayLike, n_ratios: int | None, q: int, group: Group) -> Data:
         name = type(self).__name__
@@ -56,16 +64,16 @@ class MixtureEstimator(Estimator):
         self._check_features(X, source if len(source) else source.new_zeros(1, source.shape[1]), reset=True)
         return data
 
-    def _publish(
-        self, X: ArrayLike, data: Data, probabilities: Tensor, per_point: dict[str, Tensor], **others: Any
-    ) -> None:
-        """Set the fitted attributes in the kind of ``X``, with ``per_point`` results spread over its rows."""
+    def _set_labels(self, X: ArrayLike, data: Data, probabilities: Tensor) -> None:
+        """Keep the fitted points with their ``(points, segments)`` probabilities, and label the rows."""
         self._data, self._probabilities, self._output = data, probabilities, Output.like(X)
-        per_point = {"probabilities": probabilities, "labels": probabilities.max(1).indices} | per_point
-        results = {name: values[data.inverse] for name, values in per_point.items()} | others
-        results |= {"n_components": probabilities.shape[1], "n_duplicates": data.n_duplicates}
-        for name, result in results.items():
-            setattr(self, f"{name}_", self._output(result))
+        self.probabilities_ = self._per_row(probabilities)
+        self.labels_ = self._per_row(probabilities.max(1).indices)
+        self.n_components_, self.n_duplicates_ = probabilities.shape[1], data.n_duplicates
+
+    def _per_row(self, values: Tensor) -> Any:
+        """Values of the distinct points, for every input row and in the input's kind."""
+        return self._output(values[self._data.inverse])
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"reference": reference_state(self._data, self._probabilities)}
@@ -94,51 +102,103 @@ class MixtureEstimator(Estimator):
         lengths, indices = data.query(points.detach(), group)
         log_prior, weight = self._log_prior(lengths, indices)
         statistics = ratio_statistic(lengths[:, : data.n_ratios + 1])[:, None]
-        probabilities = (
-            log_prior + weight * (data.n_ratios * dimensions.log() - dimensions * statistics)
-        ).softmax(1)
-        copies, nearest = lengths[:, 0] <= _COPY * lengths[:, 1], indices[:, 0]
+        log_likelihood = data.n_ratios * dimensions.log() - dimensions * statistics
+        probabilities = (log_prior + weight * log_likelihood).softmax(1)
+        copies, nearest = count_copies(lengths) > 0, indices[:, 0]
         return self._probabilities[nearest].where(copies[:, None], probabilities.to(self._probabilities))
 
     def predict(self, X: ArrayLike, *, process_group: Group = None) -> Any:
-        """``(rows,)`` segments of new rows, from their neighbours among the fitted points.
+        """The segments of new rows, from their neighbours among the fitted points.
 
-        A fitted row gets its own label back. If precomputed, ``X`` holds distances to the fitted rows.
-        After a fit over a ``process_group``, every rank calls this with that group and its own new rows.
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            New rows, or if precomputed their distances to the fitted rows. A fitted row gets its own label.
+        process_group : ProcessGroup, optional
+            That of the fit. Every rank calls this with its own new rows.
+
+        Returns
+        -------
+        array of shape (rows,)
+            The likeliest segments.
         """
         return Output.like(X)(self._classify(X, process_group).max(1).indices)
 
     def predict_proba(self, X: ArrayLike, *, process_group: Group = None) -> Any:
-        """``(rows, segments)`` probabilities of new rows: see `predict`."""
+        """The probability of each segment for new rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            As in `predict`.
+        process_group : ProcessGroup, optional
+            As in `predict`.
+
+        Returns
+        -------
+        array of shape (rows, segments)
+            Probabilities that sum to 1 in each row.
+        """
         return Output.like(X)(self._classify(X, process_group))
 
     def fit_predict(self, X: ArrayLike, y: None = None, **settings: Any) -> Any:
-        """Fit, and return ``labels_``."""
+        """Fit, and return ``labels_``.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features), or Neighbors
+            The data.
+        y : None
+            Ignored.
+        **settings
+            Passed to `fit`.
+
+        Returns
+        -------
+        array of shape (rows,)
+            Each row's likeliest segment.
+        """
         return self.fit(X, **settings).labels_
 
     def dimension_by_class(self, labels: ArrayLike) -> Any:
-        """A data frame with a row for each of the classes in ``(rows,)`` ``labels``.
+        """Compare the dimension between classes of the fitted rows.
 
-        Its columns are the class's size, the mean, median and standard deviation of ``dimension_pw_`` in it,
-        and its share in each segment. Rows without a label are left out.
+        Parameters
+        ----------
+        labels : array-like of shape (rows,)
+            Each row's class. Rows without one are left out.
+
+        Returns
+        -------
+        pandas.DataFrame
+            For each class its size, the mean, median and standard deviation of ``dimension_pw_`` in it, and
+            its share in each segment.
         """
         import pandas as pd
 
         dimensions, segments = self._fitted("dimension_pw_").cpu(), self._fitted("labels_").cpu()
         classes, codes = as_labels(labels, len(dimensions), dimensions.device)
         index = pd.Categorical.from_codes(codes.numpy(), classes)
-        table = (
-            pd.Series(dimensions.numpy())
-            .groupby(index, observed=False)
-            .agg(["size", "mean", "median", "std"])
-        )
-        for segment in range(self._probabilities.shape[1]):
-            inside = pd.Series((segments == segment).numpy())
-            table[f"segment {segment}"] = inside.groupby(index, observed=False).mean()
+        shares = {f"segment {k}": (segments == k).numpy() for k in range(self.n_components_)}
+        rows = pd.DataFrame({"dimension": dimensions.numpy()} | shares).groupby(index, observed=False)
+        table = rows["dimension"].agg(["size", "mean", "median", "std"]).join(rows[list(shares)].mean())
         return table.set_axis(pd.Index(classes, name="class"))
 
     def plot(self, X: ArrayLike | None = None, ax: Any = None) -> Any:
-        """The segments on a projection: see `torchid.plot.mixture.plot_segments`."""
+        """Draw the segments on a projection, by `torchid.plot.mixture.plot_segments`.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, coordinates), optional
+            Any coordinates of the fitted rows; by default the data.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes drawn on.
+        """
         from torchid.plot.mixture import plot_segments
 
         return plot_segments(self, X, ax)

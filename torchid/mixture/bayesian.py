@@ -9,15 +9,16 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from torchid.dimension import pooled_design
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
 from torchid.mixture.mcmc.diagnostics import effective_size, rhat
-from torchid.mixture.mcmc.run import Draws
+from torchid.mixture.mcmc.run import Samples
 from torchid.mixture.mcmc.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
-from torchid.mixture.model import Model, design_effect
-from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
+from torchid.mixture.model import Model
+from torchid.mixture.priors import DimensionPrior, WeightPrior
 from torchid.mixture.saving import model_state, restore_run, run_state
 from torchid.mixture.summaries import coclustering, point_quantiles
 from torchid.sampling import make_generator
@@ -27,36 +28,71 @@ from torchid.sampling import make_generator
 class BayesianMixture(MixtureEstimator):
     """A Pareto mixture with a neighbour term, sampled by Markov chains.
 
-    Args:
-        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``. By default
-            8, or one for every 16 points if that is fewer.
-        temper: raise their likelihood to a power near 0.6, because neighbouring points share distances
-            and the intervals would otherwise be too narrow.
-        prior: on each dimension: ``"gamma"``, ``"truncated"`` to ``(0, features)``, or ``"point_mass"``,
-            which is that with the share ``point_mass`` at the number of features itself.
-        prior_shape, prior_rate: of that Gamma law.
-        min_difference: segments whose dimensions are closer than this count as one.
-        init: ``"informed"`` starts from the segments found on held-out ratios, and ``"random"`` anywhere.
-        n_chains: by default 4, and up to 16 on few points, where they cost nothing. A process group
-            divides them among its ranks, with at least one on each.
-        n_sweeps: the length of the run; by default it doubles until the chains agree, up to ``max_sweeps``.
-        burn_in: sweeps to discard, by default half of ``n_sweeps``.
-        thin: keep every ``thin``-th sweep.
-        warm_start: a further `fit` on the same data runs the same chains on, without a burn-in.
-        confidence: the posterior probability of the intervals.
-        progress: show a progress bar; by default on a terminal, after two seconds.
+    Parameters
+    ----------
+    max_components : int, default=10
+        The most segments that a choice of their number considers.
+    n_ratios : int, optional
+        The ratios per point, which reach to its neighbour of rank ``n_ratios + 1``. By default 8, or one for
+        every 16 points if that is fewer.
+    temper : bool, default=True
+        Raise their likelihood to a power near 0.6, because neighbouring points share distances and the
+        intervals would otherwise be too narrow.
+    prior : {"truncated", "gamma", "point_mass"}, default="truncated"
+        On each dimension: a Gamma law truncated to ``(0, features)``, the whole law, or the truncated one
+        with the share ``point_mass`` at the number of features itself.
+    prior_shape : float, default=1.0
+        The shape of that Gamma law.
+    prior_rate : float, default=0.05
+        Its rate.
+    point_mass : float, default=0.5
+        See ``prior``.
+    min_difference : float, default=0.5
+        Segments whose dimensions are closer than this count as one.
+    init : {"informed", "random"}, default="informed"
+        Start the chains from the segments that the search found, or anywhere.
+    n_chains : int, optional
+        By default 4, and up to 16 on few points, where they cost nothing. A process group divides them among
+        its ranks, with at least one on each.
+    n_sweeps : int, optional
+        The length of the run. By default it doubles until the chains agree.
+    burn_in : int, optional
+        The sweeps to discard; by default half of ``n_sweeps``.
+    thin : int, default=1
+        Keep every ``thin``-th sweep.
+    max_sweeps : int, default=4000
+        The longest run without ``n_sweeps``.
+    warm_start : bool, default=False
+        A further `fit` on the same data runs the same chains on, without a burn-in.
+    confidence : float, default=0.95
+        The posterior probability of the intervals.
+    progress : bool, optional
+        Show a progress bar; by default on a terminal, after two seconds.
 
-    Attributes:
-        dimensions_, intervals_: ``(segments,)`` posterior medians and ``(segments, 2)`` credible intervals.
-        dimension_pw_, interval_pw_: the same for each row, ``(rows,)`` and ``(rows, 2)``.
-        draws_: traces by name, ``(chains, draws, ...)`` as ArviZ takes them: "dimensions" and "weights" of
-            the segments, "n_occupied" components, "zeta" and "concentration" if they are sampled, and
-            for a Dirichlet process the "log_dimension_mean" and "log_dimension_variance" over the points.
-        rhat_, ess_: split R-hat and effective sample size of each trace, by name.
-        n_components_distribution_: the posterior probability of each number of occupied components.
-        scores_: the scores, by number of segments, on which that number was chosen.
+    Attributes
+    ----------
+    intervals_ : array of shape (segments, 2)
+        Credible intervals around ``dimensions_``, which are posterior medians.
+    dimension_pw_ : array of shape (rows,)
+        The posterior median of the dimension of each row's segment.
+    interval_pw_ : array of shape (rows, 2)
+        Its credible interval.
+    draws_ : dict of arrays of shape (chains, draws, ...)
+        Traces as ArviZ takes them: "dimensions" and "weights" of the segments, "n_occupied" components, and
+        "zeta" and "concentration" if they are sampled.
+    rhat_ : dict of arrays
+        The rank-normalised split R-hat of each trace.
+    ess_ : dict of arrays
+        The bulk effective sample size of each trace.
+    n_iter_ : int
+        The sweeps of each chain.
+    n_components_distribution_ : dict of int to float
+        The posterior probability of each number of occupied components.
+    scores_ : dict of int to float
+        The scores, by number of segments, on which that number was chosen.
     """
 
+    max_components: int = 10
     n_ratios: int | None = None
     temper: bool = True
     prior: str = "truncated"
@@ -76,9 +112,10 @@ class BayesianMixture(MixtureEstimator):
 
     _least_q: ClassVar[int] = 1
 
-    _saved = "intervals_ interval_pw_ draws_ rhat_ ess_ n_components_distribution_"
+    _saved = "intervals_ dimension_pw_ interval_pw_ draws_ rhat_ ess_ n_iter_ n_components_distribution_"
+    _saved += " scores_"
 
-    def _neighbor_term(self) -> tuple[int, float | str, Dirichlet | StickBreaking | None]:
+    def _neighbor_term(self) -> tuple[int, float | str, WeightPrior]:
         """Check the subclass's settings. Returns q, zeta and the prior on the weights."""
         raise NotImplementedError
 
@@ -86,15 +123,23 @@ class BayesianMixture(MixtureEstimator):
         """The posterior of the segments, followed by that of ``model`` if it is another."""
         raise NotImplementedError
 
-    def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Further results, per point and not, given the ``(points,)`` labels."""
-        raise NotImplementedError
-
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
-        """Segment ``(points, features)`` data, or a `torchid.Neighbors`.
+        """Find the segments.
 
-        With a ``process_group``, ``X`` holds this rank's rows. The ranks share the neighbour graph, divide
-        the chains among them, and each gets the pooled results, with those per row for its own rows.
+        Parameters
+        ----------
+        X : array-like of shape (rows, features), or Neighbors
+            The data; in a process group, this rank's rows.
+        y : None
+            Ignored.
+        process_group : ProcessGroup, optional
+            The ranks share the neighbour graph and divide the chains among them. Each gets the pooled
+            results, with those per row for its own rows.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         self._check_ranks(process_group)
         schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
@@ -104,10 +149,8 @@ class BayesianMixture(MixtureEstimator):
         generator = make_generator(self.random_state, data.statistics.device)
         sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)
         model = self._model(data, q, zeta, weights)
-        layout = [
-            model_state(model),
-            *(getattr(self, name, None) for name in ("n_components", "truncation", "n_chains")),
-        ]
+        sizes = (getattr(self, name, None) for name in ("n_components", "truncation", "n_chains"))
+        layout = [model_state(model), *sizes]
         with torch.autocast(data.statistics.device.type, enabled=False):
             if self.warm_start and hasattr(self, "_posteriors"):
                 self._check_same(data, layout)
@@ -116,12 +159,9 @@ class BayesianMixture(MixtureEstimator):
                 self._posteriors, self._layout = self._sample(sampler, model), layout
             self._summarise(X, data)
         if not self.converged_:
-            warnings.warn(
-                f"The chains of {type(self).__name__} still disagree after {self.n_iter_} sweeps: see "
-                "rhat_ and ess_. Run on with warm_start=True, or allow fewer components.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            message = f"The chains of {type(self).__name__} still disagree after {self.n_iter_} sweeps: see "
+            message += "rhat_ and ess_. Run on with warm_start=True, or allow fewer components."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
     def _state(self) -> dict[str, Any]:
@@ -136,6 +176,7 @@ class BayesianMixture(MixtureEstimator):
 
     def _check_settings(self, q: int, zeta: float | str) -> None:
         check_count(q, "q")
+        check_components(self.max_components, "max_components")
         check_choice(self.prior, "prior", ("gamma", "truncated", "point_mass"))
         check_choice(self.init, "init", ("informed", "random"))
         check_number(self.prior_shape, "prior_shape")
@@ -146,15 +187,13 @@ class BayesianMixture(MixtureEstimator):
         if zeta != "sample":
             check_number(zeta, "zeta, unless it is 'sample',", 0.5, 1, allow_low=True)
 
-    def _model(
-        self, data: Data, q: int, zeta: float | str, weights: Dirichlet | StickBreaking | None
-    ) -> Model:
+    def _model(self, data: Data, q: int, zeta: float | str, weights: WeightPrior) -> Model:
         upper = math.inf if self.prior == "gamma" else data.ambient
         if self.prior == "point_mass" and upper == math.inf:
             raise ValueError("prior='point_mass' needs the number of features, which distances do not tell.")
         mass = float(self.point_mass) if self.prior == "point_mass" else 0.0
         prior = DimensionPrior(float(self.prior_shape), float(self.prior_rate), upper, mass)
-        n_ratios = data.n_ratios / design_effect(data.n_ratios) if self.temper else data.n_ratios
+        n_ratios = data.n_ratios / pooled_design(data.n_ratios + 1) if self.temper else data.n_ratios
         if isinstance(zeta, str):
             return Model(n_ratios, 0.75, prior, weights, sample_zeta=True, q=q)
         return Model(n_ratios, float(zeta), prior, weights, q=q)
@@ -166,44 +205,32 @@ class BayesianMixture(MixtureEstimator):
         if layout != self._layout:
             raise ValueError("warm_start runs the same chains on, so only their length may be changed.")
 
-    def _quantiles(self, draws: Draws) -> tuple[Tensor, Tensor]:
+    def _quantiles(self, draws: Samples) -> tuple[Tensor, Tensor]:
         """The median and the interval of the dimension: ``(segments, 3)``, and ``(points, 3)``."""
-        dimensions, tail = draws.traces["dimensions"].flatten(0, 1), (1 - self.confidence) / 2
-        levels, certain = (
-            dimensions.new_tensor([0.5, tail, 1 - tail]),
-            draws.visits.new_ones(dimensions.shape[1]).diag(),
-        )
-        return point_quantiles(certain, dimensions, levels), point_quantiles(
-            draws.probabilities(), dimensions, levels
-        )
+        dimensions = draws.traces["dimensions"].flatten(0, 1)
+        count, tail = dimensions.shape[1], (1 - self.confidence) / 2
+        weights = torch.cat([draws.visits.new_ones(count).diag(), draws.probabilities()])
+        quantiles = point_quantiles(weights, dimensions, dimensions.new_tensor([0.5, tail, 1 - tail]))
+        return quantiles[:count], quantiles[count:]
 
     def _summarise(self, X: ArrayLike, data: Data) -> None:
         draws, last = self._posteriors[0].draws, self._posteriors[-1].draws
         quantiles, per_point = self._quantiles(draws)
         order = quantiles[:, 0].where(draws.used(), math.inf).argsort(stable=True)
         traces = last.traces | {name: draws.traces[name][..., order] for name in ("dimensions", "weights")}
-        probabilities, length = draws.probabilities()[:, order], min(len(draws), len(last))
+        self._set_labels(X, data, draws.probabilities()[:, order])
+        self.dimension_pw_, self.interval_pw_ = map(self._per_row, (per_point[:, 0], per_point[:, 1:]))
+        self.dimensions_, self.intervals_ = map(self._output, (quantiles[order, 0], quantiles[order, 1:]))
+        self.weights_ = self._output(traces["weights"].mean((0, 1)))
+        # Two runs may differ in length, and ArviZ takes traces of one.
+        n = min(len(draws), len(last))
+        self.draws_ = self._output({name: x[:, :: x.shape[1] // n][:, -n:] for name, x in traces.items()})
+        self.rhat_ = self._output({name: rhat(trace) for name, trace in traces.items()})
+        self.ess_ = self._output({name: effective_size(trace) for name, trace in traces.items()})
         occupied = traces["n_occupied"].flatten().bincount().tolist()
-        more_per_point, more = self._extras(data, probabilities.max(1).indices)
-        self._publish(
-            X,
-            data,
-            probabilities,
-            {"dimension_pw": per_point[:, 0], "interval_pw": per_point[:, 1:]} | more_per_point,
-            dimensions=quantiles[order, 0],
-            intervals=quantiles[order, 1:],
-            weights=traces["weights"].mean((0, 1)),
-            # Two runs may differ in length, and ArviZ takes traces of one.
-            draws={
-                name: trace[:, :: trace.shape[1] // length][:, -length:] for name, trace in traces.items()
-            },
-            rhat={name: rhat(trace) for name, trace in traces.items()},
-            ess={name: effective_size(trace) for name, trace in traces.items()},
-            n_components_distribution={n: count / sum(occupied) for n, count in enumerate(occupied) if count},
-            converged=all(posterior.draws.converged() for posterior in self._posteriors),
-            n_iter=max(posterior.n_sweeps for posterior in self._posteriors),
-            **more,
-        )
+        self.n_components_distribution_ = {k: n / sum(occupied) for k, n in enumerate(occupied) if n}
+        self.converged_ = all(posterior.draws.converged() for posterior in self._posteriors)
+        self.n_iter_ = max(posterior.n_sweeps for posterior in self._posteriors)
 
     def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
         data, posterior = self._data, self._posteriors[0]
@@ -211,16 +238,22 @@ class BayesianMixture(MixtureEstimator):
         # An edge comes back from each neighbour that would count the new point among its own.
         edges = 1 + (lengths[:, :q] < data.radii[indices[:, :q]]).float()
         nearby = (self._probabilities[indices[:, :q]] * edges[..., None]).sum(1)
-        coupling = math.log(posterior.zeta / (1 - posterior.zeta))
-        log_prior = (coupling * nearby).masked_fill(
-            ~posterior.draws.used().sort(descending=True).values, -math.inf
-        )
+        log_prior = math.log(posterior.zeta / (1 - posterior.zeta)) * nearby
+        log_prior[:, int(posterior.draws.used().sum()) :] = -math.inf
         return log_prior, posterior.model.n_ratios / data.n_ratios
 
     def coclustering(self, rows: ArrayLike | None = None) -> Any:
-        """``(rows, rows)`` posterior probabilities that two of the given input rows share a component.
+        """The posterior probability that two of the fitted rows share a component.
 
-        By default all rows are taken, which needs memory quadratic in their number.
+        Parameters
+        ----------
+        rows : array-like of int or bool, optional
+            Row numbers, or a mask. By default all rows, which needs memory quadratic in their number.
+
+        Returns
+        -------
+        array of shape (rows, rows)
+            The share of the draws that put each two together.
         """
         n_rows, points = len(self._fitted("labels_")), self._data.inverse
         if rows is not None:
@@ -229,9 +262,7 @@ class BayesianMixture(MixtureEstimator):
                 chosen = chosen.nonzero()[:, 0]
             whole = not chosen.is_floating_point() and chosen.dtype != torch.bool
             if chosen.ndim != 1 or not whole or bool(((chosen < -n_rows) | (chosen >= n_rows)).any()):
-                raise ValueError(
-                    f"rows must be a list of row numbers below {n_rows}, or a mask of that length."
-                )
+                raise ValueError(f"rows must be row numbers below {n_rows}, or a mask of that length.")
             points = points[chosen.long()]
         return self._output(coclustering(self._posteriors[-1].draws.labellings.flatten(0, 1)[:, points]))
 

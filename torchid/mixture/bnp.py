@@ -2,13 +2,12 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from sklearn.exceptions import ConvergenceWarning
-from torch import Tensor
 
 from torchid.dimension import TIE
-from torchid.inputs import check_number
+from torchid.inputs import ArrayLike, check_number
 from torchid.mixture.bayesian import BayesianMixture, check_components
 from torchid.mixture.data import Data
 from torchid.mixture.mcmc.graph import segment_sums
@@ -33,44 +32,60 @@ class BNPHidalgo(BayesianMixture):
     on held-out ratios. The segments' borders, dimensions and probabilities come from the size-neutral
     model, as in `Hidalgo`, because the published term pads small segments with their neighbours' points.
 
-    Args:
-        q: the neighbours of each point in the published term.
-        zeta: its strength in ``[0.5, 1)``, or ``"sample"``.
-        concentration: of the Dirichlet process, or ``"sample"`` under the Gamma ``concentration_prior``.
-        concentration_prior: that prior's shape and rate.
-        truncation: the number of sticks. By default it doubles until one stays empty.
-        max_components: the most segments; the groups have no limit.
+    Parameters
+    ----------
+    n_components : int or "auto", default="auto"
+        The number of segments, as in `Hidalgo`. The groups have no limit.
+    q : int, default=4
+        The neighbours of each point in the published term.
+    zeta : float or "sample", default=0.68
+        Its strength in ``[0.5, 1)``.
+    concentration : float or "sample", default="sample"
+        That of the Dirichlet process.
+    concentration_prior : (float, float), default=(1.0, 10.0)
+        The shape and rate of the Gamma prior under which it is sampled.
+    truncation : int, optional
+        The number of sticks. By default it doubles until one stays empty.
 
-    Attributes:
-        partition_: ``(rows,)`` groups that minimise Binder's loss within the segments, the largest first.
-        group_dimensions_: ``(groups,)`` the likeliest dimension of each.
-        group_dimension_pw_: ``(rows,)`` posterior medians under the Dirichlet process, before any joining.
-        truncation_: the number of sticks used.
+    Attributes
+    ----------
+    partition_ : array of shape (rows,)
+        The groups that minimise Binder's loss within the segments, the largest first.
+    group_dimensions_ : array of shape (groups,)
+        The likeliest dimension of each.
+    group_dimension_pw_ : array of shape (rows,)
+        Posterior medians under the Dirichlet process, before any joining.
+    truncation_ : int
+        The number of sticks used.
 
-    See `BayesianMixture` and `MixtureEstimator` for the other settings and results.
+    Examples
+    --------
+    >>> import torchid
+    >>> X, _ = torchid.datasets.gaussian_mixture(100, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.BNPHidalgo(random_state=0).fit(X)
+    >>> model.n_components_, len(model.group_dimensions_) >= 2
+    (2, True)
     """
 
+    n_components: int | str = "auto"
     q: int = 4
     zeta: float | str = 0.68
     concentration: float | str = "sample"
     concentration_prior: tuple[float, float] = (1.0, 10.0)
     truncation: int | None = None
-    max_components: int = 10
 
     _least_q: ClassVar[int] = POTTS_Q
 
     _saved = "partition_ group_dimensions_ group_dimension_pw_ truncation_"
 
     def _neighbor_term(self) -> tuple[int, float | str, StickBreaking]:
-        check_components(self.max_components, "max_components")
+        if self.n_components != "auto":
+            check_components(self.n_components, "n_components, unless it is 'auto',")
         if self.truncation is not None:
             check_components(self.truncation, "truncation")
         if self.concentration != "sample":
-            return (
-                self.q,
-                self.zeta,
-                StickBreaking(check_number(self.concentration, "concentration, unless it is 'sample',")),
-            )
+            concentration = check_number(self.concentration, "concentration, unless it is 'sample',")
+            return self.q, self.zeta, StickBreaking(concentration)
         if not isinstance(self.concentration_prior, tuple | list) or len(self.concentration_prior) != 2:
             raise ValueError(f"concentration_prior must be (shape, rate); got {self.concentration_prior!r}.")
         shape, rate = (check_number(value, "concentration_prior") for value in self.concentration_prior)
@@ -78,7 +93,8 @@ class BNPHidalgo(BayesianMixture):
 
     def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
         search = Segments(sampler, self.min_difference)
-        segments = search.sample(Model(model.n_ratios, POTTS_ZETA, model.dimension), self.max_components)
+        potts = Model(model.n_ratios, POTTS_ZETA, model.dimension)
+        segments = search.sample(potts, self.n_components, self.max_components)
         self.scores_ = search.scores
         n_groups = max(segments.n_components, _FIRST_GROUPS)
         width = self.truncation or n_groups + _SPARE_STICKS
@@ -94,15 +110,12 @@ class BNPHidalgo(BayesianMixture):
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return [segments, groups]
 
-    def _extras(self, data: Data, labels: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        groups = self._posteriors[-1]
+    def _summarise(self, X: ArrayLike, data: Data) -> None:
+        super()._summarise(X, data)
+        groups, labels = self._posteriors[-1], self._probabilities.max(1).indices
         partition = Binder(groups.draws.labellings.flatten(0, 1), labels).minimise()
-        sizes, prior = partition.bincount(), groups.model.dimension
+        sizes, upper = partition.bincount(), min(groups.model.dimension.upper, 1 / TIE)
         dimensions = data.n_ratios * sizes / segment_sums(data.statistics, partition, len(sizes))
-        return (
-            {"partition": partition, "group_dimension_pw": self._quantiles(groups.draws)[1][:, 0]},
-            {
-                "group_dimensions": dimensions.clamp(max=min(prior.upper, 1 / TIE)),
-                "truncation": groups.n_components,
-            },
-        )
+        self.partition_, self.truncation_ = self._per_row(partition), groups.n_components
+        self.group_dimensions_ = self._output(dimensions.clamp(max=upper))
+        self.group_dimension_pw_ = self._per_row(self._quantiles(groups.draws)[1][:, 0])

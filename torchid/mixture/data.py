@@ -22,13 +22,20 @@ _CACHED_POINTS = 10_000
 class Data:
     """The distinct rows of the data. All but ``points`` and ``inverse`` cover the rows of every rank.
 
-    Attributes:
-        points: this rank's distinct rows, where the user keeps them; the distances if precomputed.
-        kept: their positions among this rank's input rows, or None for all.
-        inverse: ``(input rows,)`` each input row's number among the distinct points.
-        statistics: ``(points,)`` float64, Gamma with shape ``n_ratios`` and the dimension as rate.
-        neighbors: ``(points, q)``.
-        radii: ``(points,)`` lengths to the last of those neighbours.
+    Attributes
+    ----------
+    points : Tensor
+        This rank's distinct rows; the distances if precomputed.
+    kept : Tensor or None
+        Their positions among this rank's input rows, or None for all.
+    inverse : Tensor of shape (input rows,)
+        Each input row's number among the distinct points.
+    statistics : Tensor of shape (points,)
+        float64, Gamma with shape ``n_ratios`` and the dimension as rate.
+    neighbors : Tensor of shape (points, q)
+        The nearest points.
+    radii : Tensor of shape (points,)
+        The lengths to the last of those.
     """
 
     points: Tensor
@@ -71,9 +78,9 @@ class Data:
             return rows.argsort()
         if self.space.metric == "precomputed":
             return self.points[:, rows.to(self.points.device)].argmin(1).to(rows.device)
-        nearest = (
-            search(sample, 1, self.space, queries=self.points)[1][:, 0] if len(self.points) else rows[:0]
-        )
+        if len(self.points) == 0:
+            return gather_rows(rows[:0], group)
+        nearest = search(sample, 1, self.space, queries=self.points)[1][:, 0]
         return gather_rows(nearest, group)
 
     def query(self, X: ArrayLike, group: Group) -> tuple[Tensor, Tensor]:
@@ -102,32 +109,17 @@ def read_data(
 ) -> tuple[Data, Tensor]:
     """Search ``X``, with fewer ratios and neighbours if the points run out. Also returns it as a tensor."""
     k = max((N_RATIOS if n_ratios is None else check_count(n_ratios, "n_ratios")) + 1, q)
-    neighborhood = find_neighborhood(
-        X, k, min_k=2, metric=metric, period=period, device=device, process_group=group
-    )
-    if neighborhood.source.ndim != 2:
-        raise ValueError(
-            f"{name} takes one cloud of shape (points, features); got {tuple(neighborhood.source.shape)}."
-        )
+    found = find_neighborhood(X, k, min_k=2, metric=metric, period=period, device=device, process_group=group)
+    if len(shape := tuple(found.source.shape)) != 2:
+        raise ValueError(f"{name} takes one cloud of shape (points, features); got {shape}.")
     if n_ratios is None:
-        n_ratios = min(max(int(neighborhood.n_points) // _POINTS_PER_RATIO, 1), N_RATIOS)
-    lengths = neighborhood.distances[:, : n_ratios + 1]
-    check_ties(name, lengths, neighborhood.valid, group)
-    points = neighborhood.source.detach()
-    if neighborhood.kept is not None:
-        points = take_points(points, neighborhood.kept.to(points.device), neighborhood.space)
-    columns = ratio_statistic(lengths), neighborhood.indices[:, :q], neighborhood.distances[:, :q][:, -1]
+        n_ratios = min(max(int(found.n_points) // _POINTS_PER_RATIO, 1), N_RATIOS)
+    lengths, points = found.distances[:, : n_ratios + 1], found.source.detach()
+    check_ties(name, lengths, found.valid, group)
+    if found.kept is not None:
+        points = take_points(points, found.kept.to(points.device), found.space)
+    columns = ratio_statistic(lengths), found.indices[:, :q], found.distances[:, :q][:, -1]
     statistics, neighbors, radii = (gather_rows(column.contiguous(), group) for column in columns)
-    n_duplicates, n_ratios = int(neighborhood.n_duplicates), lengths.shape[1] - 1
-    data = Data(
-        points,
-        neighborhood.space,
-        neighborhood.kept,
-        neighborhood.inverse,
-        n_duplicates,
-        n_ratios,
-        statistics,
-        neighbors,
-        radii,
-    )
-    return data, neighborhood.source
+    merging = found.kept, found.inverse, int(found.n_duplicates)
+    data = Data(points, found.space, *merging, lengths.shape[1] - 1, statistics, neighbors, radii)
+    return data, found.source

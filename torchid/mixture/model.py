@@ -14,18 +14,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.dimension import pooled_design
 from torchid.mixture.mcmc.graph import segment_sums
-from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
+from torchid.mixture.priors import DimensionPrior, WeightPrior
 
 N_RATIOS = 8
 POTTS_Q, POTTS_ZETA = 6, 0.62
 PUBLISHED_Q, PUBLISHED_ZETA = 3, 0.8
-
-
-def design_effect(n_ratios: int) -> float:
-    """The factor by which distances that points share raise the variance of their pooled dimension."""
-    return pooled_design(n_ratios + 1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Model:
     n_ratios: float
     zeta: float
     dimension: DimensionPrior
-    weights: Dirichlet | StickBreaking | None = None
+    weights: WeightPrior = None
     sample_zeta: bool = False
     q: int | None = None
     """How many of each point's neighbours the term uses; by default, all that were found."""
@@ -89,9 +83,8 @@ def bic(
     sums = segment_sums(statistics, labels, len(counts)).clamp(min=1e-12)
     ratios = (n_ratios * (counts.xlogy(n_ratios * counts / sums) - counts)).sum()
     size_term = SizeTerm(n_points, q, labels.device)
-    graph = coupling * (labels[neighbors] == labels[:, None]).sum() - n_points * math.log(
-        math.comb(n_points - 1, q)
-    )
+    graph = coupling * (labels[neighbors] == labels[:, None]).sum()
+    graph -= n_points * math.log(math.comb(n_points - 1, q))
     graph += size_term(counts[:, None], size_term.rewards(coupling)).sum()
     log_likelihood = float(ratios + counts.xlogy(counts / n_points).sum() + graph)
     return (2 * n_components - 1) * math.log(n_points) - 2 * log_likelihood

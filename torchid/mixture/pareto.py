@@ -87,20 +87,40 @@ class ParetoMixture(MixtureEstimator):
     Each point is judged by its own ratios alone, so the labels are poor unless the dimensions are far apart
     or the ratios many. `Hidalgo` adds the neighbours.
 
-    Args:
-        n_components: their number, or ``"bic"`` to take the lowest ``bic_`` up to ``max_components``.
-        n_ratios: the ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
-        n_init: the random starts, which run as one batch.
-        tol: EM stops when five iterations add less than this to the log likelihood per point.
-        max_iter: the most iterations.
+    Parameters
+    ----------
+    n_components : int or "bic", default=2
+        Their number, or ``"bic"`` to take the lowest ``bic_``.
+    max_components : int, default=5
+        The most that ``"bic"`` considers.
+    n_ratios : int, default=1
+        The ratios per point, which reach to its neighbour of rank ``n_ratios + 1``.
+    n_init : int, default=6
+        The random starts, which run as one batch.
+    tol : float, default=1e-7
+        EM stops when five iterations add less than this to the log likelihood per point.
+    max_iter : int, default=1000
+        The most iterations.
 
-    Attributes:
-        log_likelihood_: ``sum_i log sum_k p_k d_k^m exp(-d_k s_i)``.
-        bic_: ``(2K - 1) log N - 2 log_likelihood_``.
-        scores_: ``bic_`` for each number of components that was fitted.
-        dimension_pw_: ``(rows,)`` the dimensions averaged by each row's probabilities.
+    Attributes
+    ----------
+    dimension_pw_ : array of shape (rows,)
+        The dimensions averaged by each row's probabilities.
+    log_likelihood_ : float
+        ``sum_i log sum_k p_k d_k^m exp(-d_k s_i)``.
+    bic_ : float
+        ``(2K - 1) log N - 2 log_likelihood_``.
+    scores_ : dict of int to float
+        ``bic_`` for each number of components that was fitted.
+    n_iter_ : int
+        The iterations made.
 
-    See `MixtureEstimator` for the other settings and results.
+    Examples
+    --------
+    >>> import torchid
+    >>> X, _ = torchid.datasets.gaussian_mixture(300, (1, 4), offset=5.0, random_state=0)
+    >>> torchid.ParetoMixture(2, n_ratios=8, random_state=0).fit(X).dimensions_.round().tolist()
+    [1.0, 4.0]
     """
 
     n_components: int | str = 2
@@ -111,10 +131,25 @@ class ParetoMixture(MixtureEstimator):
     tol: float = 1e-7
     max_iter: int = 1000
 
-    _saved = "bic_ log_likelihood_"
+    _saved = "dimension_pw_ log_likelihood_ bic_ scores_ n_iter_"
 
     def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
-        """Fit ``(points, features)`` data, or a `torchid.Neighbors`; in a process group, this rank's rows."""
+        """Maximise the likelihood.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features), or Neighbors
+            The data; in a process group, this rank's rows.
+        y : None
+            Ignored.
+        process_group : ProcessGroup, optional
+            Every rank gets the fit to the rows of all.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         self._check_ranks(process_group)
         counts = self._counts()
         data = self._read(X, self.n_ratios, 1, process_group)
@@ -128,25 +163,16 @@ class ParetoMixture(MixtureEstimator):
             starts = gather_rows(starts, process_group)[0]
             fits[count] = self._maximise(EM(*binned, data.n_ratios, min(data.ambient, 1 / TIE), starts))
             evidence[count] = float(log_joint(fits[count][0], statistics, data.n_ratios).logsumexp(0).sum())
-        scores = {count: (2 * count - 1) * math.log(n_points) - 2 * evidence[count] for count in counts}
-        best = min(counts, key=scores.__getitem__)
-        parameters, n_iter, converged = fits[best]
+        self.scores_ = {count: (2 * count - 1) * math.log(n_points) - 2 * evidence[count] for count in counts}
+        best = min(counts, key=self.scores_.__getitem__)
+        self.log_likelihood_, self.bic_ = evidence[best], self.scores_[best]
+        parameters, self.n_iter_, self.converged_ = fits[best]
         probabilities = log_joint(parameters, statistics, data.n_ratios).softmax(0).T
-        weights, dimensions = parameters[0].exp(), parameters[1].exp().clamp(max=data.ambient)
-        self._publish(
-            X,
-            data,
-            probabilities,
-            {"dimension_pw": (probabilities * dimensions).sum(1).clamp(max=data.ambient)},
-            dimensions=dimensions,
-            weights=weights,
-            log_likelihood=evidence[best],
-            bic=scores[best],
-            scores=scores,
-            converged=converged,
-            n_iter=n_iter,
-        )
-        if not converged:
+        dimensions = parameters[1].exp().clamp(max=data.ambient)
+        self._set_labels(X, data, probabilities)
+        self.dimensions_, self.weights_ = self._output(dimensions), self._output(parameters[0].exp())
+        self.dimension_pw_ = self._per_row((probabilities * dimensions).sum(1).clamp(max=data.ambient))
+        if not self.converged_:
             message = f"EM did not converge in max_iter={self.max_iter} iterations."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self

@@ -104,3 +104,7 @@ class StickBreaking:
     def _beta_posterior(counts: Tensor, alpha: Tensor) -> Tensor:
         later = counts.sum(0) - counts.cumsum(0)
         return torch.stack([counts + 1, later + alpha])[:, :-1]
+
+
+WeightPrior = Dirichlet | StickBreaking | None
+"""None stands for the Potts model, which has no weights."""

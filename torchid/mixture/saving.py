@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from torchid.mixture.data import Data
-from torchid.mixture.mcmc.run import Draws
+from torchid.mixture.mcmc.run import Samples
 from torchid.mixture.mcmc.sampler import Posterior
 from torchid.mixture.model import Model
-from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
+from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking, WeightPrior
 
 _REFERENCE = ("points", "space", "kept", "inverse", "n_ratios", "statistics", "neighbors", "radii")
 _RUN = ("n_components", "n_sweeps", "labels", "state", "pivot", "seed")
@@ -24,9 +24,8 @@ def reference_state(data: Data, probabilities: Tensor) -> dict[str, Any]:
 
 def restore_reference(state: dict[str, Any], n_duplicates: int) -> tuple[Data, Tensor]:
     """The inverse of `reference_state`."""
-    return Data(n_duplicates=n_duplicates, **{name: state[name] for name in _REFERENCE}), state[
-        "probabilities"
-    ]
+    data = Data(n_duplicates=n_duplicates, **{name: state[name] for name in _REFERENCE})
+    return data, state["probabilities"]
 
 
 def model_state(model: Model) -> dict[str, Any]:
@@ -49,12 +48,12 @@ def run_state(posterior: Posterior) -> dict[str, Any]:
 def restore_run(state: dict[str, Any]) -> Posterior:
     """The inverse of `run_state`."""
     saved = state["model"]
-    weights: Dirichlet | StickBreaking | None = None
+    weights: WeightPrior = None
     if saved["weight_prior"] == "dirichlet":
         weights = Dirichlet(saved["concentration"])
     elif saved["weight_prior"] == "stick_breaking":
         weights = StickBreaking(saved["concentration"], saved["hyperprior"])
     prior = DimensionPrior(*saved["dimension_prior"])
     model = Model(dimension=prior, weights=weights, **{name: saved[name] for name in _MODEL})
-    draws = Draws(**{name: state[name] for name in _DRAWS})
+    draws = Samples(**{name: state[name] for name in _DRAWS})
     return Posterior(model=model, draws=draws, **{name: state[name] for name in _RUN})

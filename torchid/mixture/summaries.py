@@ -101,11 +101,8 @@ class Binder:
         # A point's pair with itself is no part of the loss.
         current = affinity.gather(1, own)[:, 0] - n_draws
         homes = torch.full_like(sizes, -1).scatter_(0, partition, self.segments)
-        best, target = (
-            affinity.masked_fill_(homes != self.segments[:, None], -torch.inf)
-            .scatter_(1, own, -torch.inf)
-            .max(1)
-        )
+        affinity.masked_fill_(homes != self.segments[:, None], -torch.inf)
+        best, target = affinity.scatter_(1, own, -torch.inf).max(1)
         gains, points = (best - current).sort(descending=True, stable=True)
         points = points[gains > 0]
         return torch.stack([points, target[points]], 1)

@@ -35,10 +35,31 @@ def _legend(model: Any, ax: Any) -> None:
 
 
 def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any:
-    """The rows of ``X`` coloured by segment, paler where that has a probability below 0.8.
+    """Draw the rows coloured by segment, paler where that has a probability below 0.8.
 
-    ``X`` holds any coordinates of the fitted rows, by default the data itself. Two columns are drawn as they
-    are, and more on their principal plane.
+    Parameters
+    ----------
+    model : Hidalgo, BNPHidalgo or ParetoMixture
+        A fitted mixture.
+    X : array-like of shape (rows, coordinates), optional
+        Any coordinates of the fitted rows, by default the data itself. Two columns are drawn as they are, and
+        more on their principal plane.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.mixture import plot_segments
+    >>> X, truth = torchid.datasets.gaussian_mixture(60, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.Hidalgo(2, random_state=0).fit(X)
+    >>> plot_segments(model).get_xlabel()
+    'PC 1'
     """
     labels, probabilities = _results(model, "labels_", "probabilities_")
     rows = np.random.default_rng(0).permutation(len(labels))[:_MOST_POINTS]
@@ -66,7 +87,29 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
 
 
 def plot_dimensions(model: Any, ax: Any = None) -> Any:
-    """The points' dimensions in rising order, with their credible intervals if the model has them."""
+    """Draw the rows' dimensions in rising order, with their intervals if the model has them.
+
+    Parameters
+    ----------
+    model : Hidalgo, BNPHidalgo or ParetoMixture
+        A fitted mixture.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.mixture import plot_dimensions
+    >>> X, truth = torchid.datasets.gaussian_mixture(60, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.Hidalgo(2, random_state=0).fit(X)
+    >>> plot_dimensions(model).get_ylabel()
+    'Intrinsic dimension'
+    """
     labels, dimensions, segments = _results(model, "labels_", "dimension_pw_", "dimensions_")
     ax, ranks = axes(ax), _spread(len(labels), _MOST_RANKS)
     rows = dimensions.argsort(kind="stable")[ranks]
@@ -80,7 +123,31 @@ def plot_dimensions(model: Any, ax: Any = None) -> Any:
 
 
 def plot_coclustering(model: Any, rows: ArrayLike | None = None, ax: Any = None) -> Any:
-    """The probability that two rows share a component; by default of up to 600, ordered by their groups."""
+    """Draw the probability that two rows share a component.
+
+    Parameters
+    ----------
+    model : Hidalgo or BNPHidalgo
+        A fitted mixture.
+    rows : array-like of int or bool, optional
+        The rows to show; by default up to 600, ordered by their groups.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.mixture import plot_coclustering
+    >>> X, truth = torchid.datasets.gaussian_mixture(60, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.Hidalgo(2, random_state=0).fit(X)
+    >>> plot_coclustering(model).images[0].get_array().shape
+    (120, 120)
+    """
     labels, probabilities = _results(model, "labels_", "probabilities_")
     if rows is None:
         order = np.lexsort([-probabilities.max(1), to_numpy(getattr(model, "partition_", labels)), labels])
@@ -95,7 +162,31 @@ def plot_coclustering(model: Any, rows: ArrayLike | None = None, ax: Any = None)
 
 
 def plot_classes(model: Any, labels: ArrayLike, ax: Any = None) -> Any:
-    """Each class's dimensions, as a box over its points, for ``(rows,)`` labels of at most 60 classes."""
+    """Draw each class's dimensions, as a box over its rows.
+
+    Parameters
+    ----------
+    model : Hidalgo, BNPHidalgo or ParetoMixture
+        A fitted mixture.
+    labels : array-like of shape (rows,)
+        Each row's class, of at most 60.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.mixture import plot_classes
+    >>> X, truth = torchid.datasets.gaussian_mixture(60, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.Hidalgo(2, random_state=0).fit(X)
+    >>> len(plot_classes(model, truth).get_xticks())
+    2
+    """
     segments, dimensions, levels = _results(model, "labels_", "dimension_pw_", "dimensions_")
     classes, index = as_labels(labels, len(dimensions), torch.device("cpu"))
     if not 0 < len(classes) <= _MOST_CLASSES:
@@ -116,7 +207,31 @@ def plot_classes(model: Any, labels: ArrayLike, ax: Any = None) -> Any:
 
 
 def plot_traces(model: Any, ax: Any = None, *, name: str = "dimensions") -> Any:
-    """Every chain's trace of ``draws_[name]``, coloured by segment, or by chain if it has no segments."""
+    """Draw every chain's trace, coloured by segment, or by chain if it has no segments.
+
+    Parameters
+    ----------
+    model : Hidalgo or BNPHidalgo
+        A fitted mixture.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+    name : str, default="dimensions"
+        The key of the trace in ``draws_``.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.mixture import plot_traces
+    >>> X, truth = torchid.datasets.gaussian_mixture(60, (1, 4), offset=3.0, random_state=0)
+    >>> model = torchid.Hidalgo(2, random_state=0).fit(X)
+    >>> plot_traces(model, name="weights").get_ylabel()
+    'Weights'
+    """
     check_is_fitted(model, "draws_")
     check_choice(name, "name", model.draws_)
     ax, trace = axes(ax), to_numpy(model.draws_[name])

@@ -17,9 +17,9 @@ def from_version_1(name: str, state: dict[str, Any]) -> dict[str, Any]:
     reference = {key: state["_data"][key] for key in _REFERENCE}
     upgraded["reference"] = reference | {"probabilities": state["_probabilities"]}
     if "_posteriors" in state:
-        model, *sizes = state["_layout"]
+        model, count, *sizes = state["_layout"]
         upgraded["runs"] = [_run(posterior) for posterior in state["_posteriors"]]
-        upgraded["layout"] = [_model(model), *sizes]
+        upgraded["layout"] = [_model(model), count or "auto", *sizes]
     return upgraded
 
 

@@ -61,9 +61,8 @@ def colour_graph(
     tails, heads = edge_list(neighbors)
     # Two points that are each other's neighbours take one entry, of weight 2.
     n_points = len(order)
-    pairs, weights = torch.cat([tails * n_points + heads, heads * n_points + tails]).unique(
-        return_counts=True
-    )
+    both_ways = torch.cat([tails * n_points + heads, heads * n_points + tails])
+    pairs, weights = both_ways.unique(return_counts=True)
     offsets = torch.searchsorted(pairs, n_points * torch.arange(n_points + 1, device=pairs.device))
     others, bounds = pairs % n_points, [0, *colour.bincount().cumsum(0).tolist()]
     runs = [
@@ -86,11 +85,8 @@ def edge_list(neighbors: Tensor) -> tuple[Tensor, Tensor]:
 
 def _ragged_sums(others: Tensor, offsets: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
     entries = slice(int(offsets[0]), int(offsets[-1]))
-    indices, offsets, weights = (
-        others[entries].int(),
-        (offsets - entries.start).int(),
-        weights[entries].float(),
-    )
+    indices, weights = others[entries].int(), weights[entries].float()
+    offsets = (offsets - entries.start).int()
     longest = int(offsets.diff().max())
     if longest <= _LONGEST_LIST:
         return [(indices, offsets, weights)]

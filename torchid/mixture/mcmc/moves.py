@@ -30,10 +30,8 @@ def flip_clusters(chains: Chains) -> None:
     sums = segment_sums(chains.statistics.double().repeat(n_chains), flat, n_chains * width).view_as(sizes)
     if chains.size_term is None:
         offset = chains.model.n_ratios * chains.dimensions.log()
-        logits = (
-            offset[..., None] * sizes - chains.dimensions[..., None] * sums + chains.log_weights[..., None]
-        )
-        chosen = categorical(logits, chains.generator)
+        logits = offset[..., None] * sizes - chains.dimensions[..., None] * sums
+        chosen = categorical(logits + chains.log_weights[..., None], chains.generator)
     else:
         chosen = torch.zeros_like(sizes, dtype=torch.int64).scatter_(1, clusters, labels)
     _split_or_merge(chains, chosen, torch.stack([sizes, sums]))

@@ -1,6 +1,7 @@
 """Running the chains: burn-in, draws with label switching resolved, and a length that adapts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,17 @@ _TOLERANCE, _SHARE_TOLERANCE = 0.01, 0.02
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class Samples:
     """What is kept of a run, in memory linear in the number of points.
 
-    Attributes:
-        traces: ``(chains, draws, ...)``; "dimensions" and "weights" have a last axis of segments.
-        visits: ``(points, segments)`` draws that put each point in each segment.
-        labellings: ``(chains, some draws, points)`` uint8 components, as they were sampled.
+    Attributes
+    ----------
+    traces : dict of Tensor of shape (chains, draws, ...)
+        "dimensions" and "weights" have a last axis of segments.
+    visits : Tensor of shape (points, segments)
+        The draws that put each point in each segment.
+    labellings : Tensor of shape (chains, some draws, points)
+        uint8 components, as they were sampled.
     """
 
     traces: dict[str, Tensor]
@@ -40,7 +45,7 @@ class Draws:
     def __len__(self) -> int:
         return self.traces["dimensions"].shape[1]
 
-    def then(self, later: "Draws") -> "Draws":
+    def then(self, later: "Samples") -> "Samples":
         """These draws followed by later ones of the same chains."""
         traces = {name: torch.cat([trace, later.traces[name]], 1) for name, trace in self.traces.items()}
         n_chains, _, n_points = self.labellings.shape
@@ -48,7 +53,7 @@ class Draws:
         for part in (self, later):
             share = max(1, limit * len(part) // (len(self) + len(later)))
             parts.append(part.labellings[:, :: math.ceil(part.labellings.shape[1] / share)])
-        return Draws(traces, self.visits + later.visits, torch.cat(parts, 1))
+        return Samples(traces, self.visits + later.visits, torch.cat(parts, 1))
 
     def probabilities(self) -> Tensor:
         """``(points, segments)``."""
@@ -68,11 +73,9 @@ class Draws:
         checks = [settled(self.traces[name], _TOLERANCE) for name in names if name in self.traces]
         if "log_dimension_mean" not in self.traces:
             weights, logs = self.traces["weights"], self.traces["dimensions"].log()
+            checks.append(settled(weights, _SHARE_TOLERANCE))
             # The dimension of a small segment is known, and needed, less closely.
-            checks += [
-                settled(weights, _SHARE_TOLERANCE),
-                settled(logs * weights.mean((0, 1)).sqrt(), _TOLERANCE),
-            ]
+            checks.append(settled(logs * weights.mean((0, 1)).sqrt(), _TOLERANCE))
         return all(check.all() for check in checks)
 
 
@@ -80,7 +83,7 @@ def _labellings_per_chain(n_chains: int, n_points: int) -> int:
     return math.ceil(min(max(_LABELLING_BYTES // n_points, _FEWEST_LABELLINGS), _MOST_LABELLINGS) / n_chains)
 
 
-class Run:
+class Runner:
     """Advances this rank's chains, and pools their draws with those of the other ranks.
 
     Each chain's components are matched, by their overlap, to those of the ``(points,)`` labels ``pivot``.
@@ -89,19 +92,17 @@ class Run:
     def __init__(self, chains: Chains, pivot: Tensor, group: Group, bar: Any) -> None:
         self.chains, self.pivot, self.group, self.bar = chains, pivot, group, bar
         self.n_sweeps = 0
+        self._sweep: Callable[[], None] = chains.sweep
         # With one component a sweep may have nothing to capture.
-        self._sweep = (
-            CudaGraphStep(chains.sweep, pivot.device, chains.generator)
-            if len(chains.counts) > 1
-            else chains.sweep
-        )
+        if len(chains.counts) > 1:
+            self._sweep = CudaGraphStep(chains.sweep, pivot.device, chains.generator)
 
     def burn(self, n_sweeps: int) -> None:
         """Advance without keeping anything."""
         for _ in range(n_sweeps):
             self._advance()
 
-    def adapt(self, length: int, thin: int, max_sweeps: int) -> Draws:
+    def adapt(self, length: int, thin: int, max_sweeps: int) -> Samples:
         """Keep ``length`` draws; until they converge, treat them as burn-in and keep twice as many."""
         while True:
             self.repivot()
@@ -118,7 +119,7 @@ class Run:
         """``(chains, points)`` present labels, in the points' original order."""
         return self.chains.labels().index_select(1, self.chains.graph.position)
 
-    def keep(self, n_draws: int, thin: int) -> Draws:
+    def keep(self, n_draws: int, thin: int) -> Samples:
         """Keep every ``thin``-th of the next ``n_draws * thin`` sweeps."""
         chains = self.chains
         n_points, n_segments, n_chains = chains.members.shape
@@ -143,7 +144,7 @@ class Run:
                 recent.zero_()
                 first = draw + 1
         traces = self._traces(torch.stack(states), *torch.cat(matched, 2))
-        return Draws(
+        return Samples(
             {name: gather_rows(trace.contiguous(), self.group) for name, trace in traces.items()},
             all_reduce_sum(visits.T[chains.graph.position], self.group),
             gather_rows(torch.stack(labellings, 1), self.group),

@@ -10,7 +10,7 @@ from torchid.inputs import check_count
 from torchid.memory import check_memory
 from torchid.mixture.data import Data
 from torchid.mixture.mcmc.graph import colour_graph, plain_graph
-from torchid.mixture.mcmc.run import Draws, Run
+from torchid.mixture.mcmc.run import Runner, Samples
 from torchid.mixture.mcmc.starts import varied_starts
 from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
@@ -44,9 +44,8 @@ class Schedule:
         for name, least in (("n_chains", 1), ("n_sweeps", 1), ("burn_in", 0)):
             if getattr(self, name) is not None:
                 check_count(getattr(self, name), name, least)
-        name, length = (
-            ("max_sweeps", self.max_sweeps) if self.n_sweeps is None else ("n_sweeps", self.n_sweeps)
-        )
+        name = "max_sweeps" if self.n_sweeps is None else "n_sweeps"
+        length = self.n_sweeps or self.max_sweeps
         burn_in, n_draws = self.plan(1, None)
         if n_draws < _FEWEST_DRAWS:
             raise ValueError(
@@ -54,7 +53,7 @@ class Schedule:
                 f"draws in a chain; at least {_FEWEST_DRAWS} are needed."
             )
 
-    def plan(self, n_points: int, earlier: Draws | None) -> tuple[int, int]:
+    def plan(self, n_points: int, earlier: Samples | None) -> tuple[int, int]:
         """The sweeps to discard, and the draws to keep next, after any ``earlier`` draws."""
         if self.n_sweeps is not None:
             limit, n_draws, burn_in = self.n_sweeps, self.n_sweeps, self.n_sweeps // 2
@@ -71,16 +70,13 @@ class Schedule:
 class Posterior:
     """The draws of all ranks, and where this rank's chains stopped.
 
-    Attributes:
-        labels: ``(chains, points)`` uint8.
-        state: the chains' `Chains.state`.
-        pivot: ``(points,)`` the labels to which the draws were matched.
-        seed: of the next run.
+    ``labels`` is ``(chains, points)`` uint8 and ``state`` is the chains' `Chains.state`. The draws were
+    matched to the ``(points,)`` labels ``pivot``, and ``seed`` is that of the next run.
     """
 
     model: Model
     n_components: int
-    draws: Draws
+    draws: Samples
     n_sweeps: int
     labels: Tensor
     state: Tensor
@@ -127,9 +123,8 @@ class Sampler:
 
     def resume(self, earlier: Posterior) -> Posterior:
         """Run the same chains on. A fixed length adds to the draws, and an adaptive one replaces them."""
-        chains = self._chains(
-            earlier.model, earlier.n_components, earlier.labels.long(), self._generator(earlier.seed)
-        )
+        generator = self._generator(earlier.seed)
+        chains = self._chains(earlier.model, earlier.n_components, earlier.labels.long(), generator)
         chains.state.copy_(earlier.state)
         # The weights must be drawn given the restored concentration.
         chains.set_labels(chains.labels())
@@ -141,11 +136,8 @@ class Sampler:
     def _chains(self, model: Model, n_components: int, labels: Tensor, generator: torch.Generator) -> Chains:
         data = self.data
         neighbors = data.neighbors[:, : model.q]
-        graph = (
-            colour_graph(neighbors, generator, data.places(self.group))
-            if n_components > 1
-            else plain_graph(neighbors)
-        )
+        places = data.places(self.group)
+        graph = colour_graph(neighbors, generator, places) if n_components > 1 else plain_graph(neighbors)
         statistics = data.statistics * (model.n_ratios / data.n_ratios)
         return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator)
 
@@ -156,7 +148,7 @@ class Sampler:
         n_bytes = 64 * n_draws * chains.state.nbytes
         check_memory(n_bytes, f"{n_draws:,} draws", pivot.device)
         with progress_bar(schedule.n_sweeps, "Sweeps", self.progress) as bar:
-            run = Run(chains, pivot, self.group, bar)
+            run = Runner(chains, pivot, self.group, bar)
             run.burn(burn_in)
             if schedule.n_sweeps is None:
                 draws = run.adapt(n_draws, schedule.thin, schedule.max_sweeps)
@@ -166,21 +158,11 @@ class Sampler:
             else:
                 draws = earlier.draws.then(run.keep(n_draws, schedule.thin))
         n_sweeps = run.n_sweeps + (0 if earlier is None else earlier.n_sweeps)
-        seed = _shared_seed(chains.generator, self.group)
-        return Posterior(
-            chains.model,
-            len(chains.counts),
-            draws,
-            n_sweeps,
-            run.labels().byte(),
-            chains.state,
-            run.pivot,
-            seed,
-        )
+        end = run.labels().byte(), chains.state, run.pivot, _shared_seed(chains.generator, self.group)
+        return Posterior(chains.model, len(chains.counts), draws, n_sweeps, *end)
 
 
 def _shared_seed(generator: torch.Generator, group: Group) -> int:
     """A new seed, the first rank's on all."""
-    return gather_objects(int(torch.randint(2**60, (), generator=generator, device=generator.device)), group)[
-        0
-    ]
+    seed = torch.randint(2**60, (), generator=generator, device=generator.device)
+    return gather_objects(int(seed), group)[0]

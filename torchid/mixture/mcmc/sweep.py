@@ -80,26 +80,17 @@ class Chains:
         # A matrix product would be quicker on the CPU, but would round the statistics under TF32.
         self.counts.copy_(self.members.sum(0))
         self.sums.copy_(torch.mul(self.members, self.statistics[:, None, None], out=self._scratch).sum(0))
-        self.dimensions.copy_(
-            self.model.dimension.draw(self.counts * self.model.n_ratios, self.sums, self.generator)
-        )
-        if self.model.weights is not None:
-            log_weights, concentration = self.model.weights.draw(
-                self.counts, self.concentration, self.generator
-            )
+        model, generator = self.model, self.generator
+        self.dimensions.copy_(model.dimension.draw(self.counts * model.n_ratios, self.sums, generator))
+        if model.weights is not None:
+            log_weights, concentration = model.weights.draw(self.counts, self.concentration, generator)
             self.log_weights.copy_(log_weights)
             self.concentration.copy_(concentration)
 
     def _draw_labels(self) -> None:
-        offset = torch.add(self.log_weights, self.dimensions.log(), alpha=self.model.n_ratios)
-        field = self._scratch.view(*offset.shape, -1)
-        torch.addcmul(
-            offset.float()[..., None],
-            self.dimensions.float()[..., None],
-            self.statistics,
-            value=-1,
-            out=field,
-        )
+        offset = torch.add(self.log_weights, self.dimensions.log(), alpha=self.model.n_ratios).float()
+        field, rates = self._scratch.view(*offset.shape, -1), self.dimensions.float()
+        torch.addcmul(offset[..., None], rates[..., None], self.statistics, value=-1, out=field)
         uniform = torch.empty_like(field[0]).uniform_(generator=self.generator)
         if self.size_term is not None:
             self._draw_with_sizes(field, uniform, self.size_term)

@@ -31,7 +31,7 @@ _LEAST_RATIO, _PER_LEAK_UP, _PER_LEAK_DOWN = 0.1, 8.0, 2.0
 
 
 @dataclass(frozen=True)
-class _Table:
+class _Totals:
     """What is known of each segment. Every entry adds up when two are merged."""
 
     n_ratios: np.ndarray
@@ -42,14 +42,14 @@ class _Table:
     members: np.ndarray
     """``(segments, candidate's labels)``, 1 where a label is part of a segment."""
 
-    def regroup(self, groups: np.ndarray) -> "_Table":
+    def regroup(self, groups: np.ndarray) -> "_Totals":
         """The table of the unions in the rows of ``groups``, in order of rising dimension."""
         groups = groups[np.argsort((groups @ self.n_ratios) / (groups @ self.sums), kind="stable")]
-        return _Table(
+        return _Totals(
             groups @ self.n_ratios, groups @ self.sums, groups @ self.edges @ groups.T, groups @ self.members
         )
 
-    def merge(self, first: int, second: int) -> "_Table":
+    def merge(self, first: int, second: int) -> "_Totals":
         groups = np.eye(len(self.sums))
         groups[first, second] = 1
         return self.regroup(np.delete(groups, second, 0))
@@ -115,12 +115,8 @@ class HeldOut:
         )
         self.statistics = ratio_statistic(torch.cat([near, far]).double()).clamp_(min=1e-9)
         self.neighbors = torch.cat([among, others + len(first)])[:, :POTTS_Q].contiguous()
-        self.twins = torch.cat(
-            [
-                _nearest_among(self.points, second, first, self.space) + len(first),
-                _nearest_among(self.points, first, second, self.space),
-            ]
-        )
+        ahead = _nearest_among(self.points, second, first, self.space) + len(first)
+        self.twins = torch.cat([ahead, _nearest_among(self.points, first, second, self.space)])
         self.graph = colour_graph(self.neighbors, self.generator)
 
     def _candidates(self, labels: Tensor, count: int) -> Tensor:
@@ -129,10 +125,8 @@ class HeldOut:
         model = Model(N_RATIOS, POTTS_ZETA, DimensionPrior(1.0, 0.05))
         widths = [count * pieces for pieces, _ in _CANDIDATES]
         chains = Chains(model, self.graph, self.statistics, torch.stack(starts), widths, self.generator)
-        visits, sweep = (
-            torch.zeros_like(chains.members),
-            CudaGraphStep(chains.sweep, labels.device, self.generator),
-        )
+        visits = torch.zeros_like(chains.members)
+        sweep = CudaGraphStep(chains.sweep, labels.device, self.generator)
         for number in range(_ROUNDS):
             if number:
                 flip_clusters(chains)
@@ -142,27 +136,24 @@ class HeldOut:
                 visits += chains.members
         return visits.max(1).indices[self.graph.position].T
 
-    def _score(self, table: _Table) -> float:
+    def _score(self, table: _Totals) -> float:
         whole = _log_likelihood(table.n_ratios.sum(), table.sums.sum())
         gain = _log_likelihood(table.n_ratios, table.sums).sum() - whole
         return float(gain - self.penalty * (len(table.sums) - 1))
 
-    def _merged(self, fit: Tensor, max_components: int) -> _Table:
+    def _merged(self, fit: Tensor, max_components: int) -> _Totals:
         width, held_out = int(fit.max()) + 1, fit[self.twins]
         tails, heads = edge_list(self.neighbors)
         edges = (fit[tails] * width + fit[heads]).bincount(minlength=width**2).view(width, width)
-        columns = (
-            N_RATIOS * held_out.bincount(minlength=width),
-            segment_sums(self.statistics, held_out, width),
-        )
-        n_ratios, sums = (column.double().cpu().numpy() for column in columns)
+        n_ratios = N_RATIOS * held_out.bincount(minlength=width).double().cpu().numpy()
+        sums = segment_sums(self.statistics, held_out, width).cpu().numpy()
         # A label that no held-out point received joins the largest.
         groups = np.eye(width)
         groups[n_ratios.argmax(), n_ratios == 0] = 1
-        table = _Table(n_ratios, sums, edges.double().cpu().numpy(), np.eye(width))
+        table = _Totals(n_ratios, sums, edges.double().cpu().numpy(), np.eye(width))
         return self._merge_alike(table.regroup(groups[n_ratios > 0]), max_components)
 
-    def _merge_alike(self, table: _Table, max_components: int) -> _Table:
+    def _merge_alike(self, table: _Totals, max_components: int) -> _Totals:
         """Merge pairs that do not really differ, the most alike first, and then any beyond the limit.
 
         Where two manifolds meet, the one of lower dimension is the denser, and keeps its neighbours. Edges
@@ -184,7 +175,7 @@ class HeldOut:
             table = table.merge(*divmod(int(losses.argmin()), len(losses)))
         return table
 
-    def _confirmed(self, table: _Table, fit: Tensor) -> _Table:
+    def _confirmed(self, table: _Totals, fit: Tensor) -> _Totals:
         """Merge successive segments unless their own points, searched alone, differ in dimension too."""
         while (lower := self.first_alike(_relabel(table, fit), len(table.sums))) is not None:
             table = self._merge_alike(table.merge(lower, lower + 1), len(table.sums))
@@ -199,5 +190,5 @@ class HeldOut:
         return next(alike, None)
 
 
-def _relabel(table: _Table, fit: Tensor) -> Tensor:
+def _relabel(table: _Totals, fit: Tensor) -> Tensor:
     return torch.as_tensor(table.members.argmax(0), device=fit.device)[fit]

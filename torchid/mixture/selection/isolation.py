@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchid.dimension import pooled_design
 from torchid.dimension.ratios import spacings
 from torchid.mixture.mcmc.graph import connected_components, edge_list
-from torchid.mixture.model import N_RATIOS, design_effect
+from torchid.mixture.model import N_RATIOS
 from torchid.neighbors import Space, search, take_points
 
 FEWEST_POINTS = N_RATIOS + 4
@@ -44,7 +45,7 @@ def differ_in_isolation(points: Tensor, space: Space, lower: Tensor, higher: Ten
     samples = torch.cat([group[: len(group) // size * size] for group in groups]).view(-1, size)
     clouds = torch.stack([take_points(points, rows, space) for rows in samples])
     low, high = low[low_sizes >= FEWEST_POINTS], spacings(search(clouds, N_RATIOS + 1, space)[0].double())
-    variance = design_effect(N_RATIOS) * _RELATIVE_VARIANCE * (1 / len(low) + 1 / samples.numel())
+    variance = pooled_design(N_RATIOS + 1) * _RELATIVE_VARIANCE * (1 / len(low) + 1 / samples.numel())
     least = max(_LEAST_LOG_RATIO, _LEAST_DEVIATIONS * math.sqrt(variance))
     return _trimmed_mean(low) > math.exp(least) * _trimmed_mean(high)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import gather_objects, gather_rows
-from torchid.mixture.mcmc.run import Draws
+from torchid.mixture.mcmc.run import Samples
 from torchid.mixture.mcmc.sampler import Posterior, Sampler
 from torchid.mixture.model import Model
 from torchid.mixture.selection.held_out import HeldOut
@@ -31,8 +31,12 @@ class Segments:
             return labels.new_zeros(len(data.statistics))
         return labels[data.nearest_in_sample(self.rows, self.search.points, group)]
 
-    def sample(self, model: Model, most: int) -> Posterior:
-        """The posterior of those segments, drawn again with any two merged that no longer differ in it."""
+    def sample(self, model: Model, count: int | str, most: int) -> Posterior:
+        """The posterior of ``count`` components; if ``"auto"``, of those that still differ in it."""
+        if not isinstance(count, str):
+            if count > (n_points := len(self.sampler.data.statistics)):
+                raise ValueError(f"n_components={count} exceeds the {n_points} distinct points.")
+            return self.sampler.start(model, int(count), self.find(count if self.sampler.informed else 1))
         labels = self.find(most)
         while True:
             posterior = self.sampler.start(model, int(labels.max()) + 1, labels)
@@ -41,7 +45,7 @@ class Segments:
                 return posterior
             labels = (labels - (labels > lower).long()).unique(return_inverse=True)[1]
 
-    def _first_alike(self, draws: Draws) -> tuple[Tensor, int | None]:
+    def _first_alike(self, draws: Samples) -> tuple[Tensor, int | None]:
         """Labels by rising dimension, and the first segment that does not differ from the next."""
         dimensions, order = median(draws.traces["dimensions"].flatten(0, 1), 0)[0].sort()
         labels = order.argsort()[draws.visits.max(1).indices]
