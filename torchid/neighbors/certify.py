@@ -32,7 +32,7 @@ class Candidates(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` the certificate gap: negative if certified.
+    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` a gap, negative if certified.
 
     Otherwise the gap is the share by which the floor falls short of the farthest candidate: large if the
     screen was too coarse, slight if more candidates would do, and 0 if the candidates ran out within a tie.
