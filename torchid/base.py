@@ -4,6 +4,7 @@ import inspect
 import re
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
@@ -53,8 +54,8 @@ class Estimator(BaseEstimator, Storable):
             self.n_features_in_ = points.shape[-1]
             self.__dict__.pop("feature_names_in_", None)
             return
-        one_row = points[(0,) * (points.ndim - 2)][:1]
-        validate_data(self, X if hasattr(X, "columns") else one_row, reset=reset, skip_check_array=True)
+        named = X if hasattr(X, "columns") else np.empty((1, points.shape[-1]))
+        validate_data(self, named, reset=reset, skip_check_array=True)
 
     def _check_ranks(self, group: Group) -> None:
         """Refuse, on every rank, estimators that differ in more than what is each rank's own."""

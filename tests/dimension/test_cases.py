@@ -194,6 +194,20 @@ def test_a_variance_beyond_float64_is_refused(fit):
         fit("PCA", G * 1e200)
 
 
+@pytest.mark.parametrize("n", [60, 3000])
+def test_near_ties_are_refused(fit, n):
+    t = np.linspace(0, 10, n)
+    with pytest.raises(dimension.TiesError, match="ties"):
+        fit("TwoNN", np.c_[t, np.sin(t)])
+
+
+def test_neighbours_of_another_kind_are_refused(fit):
+    with pytest.raises(ValueError, match="only distances"):
+        fit("PCA", torchid.knn(cdist(G, G), 5, "precomputed"))
+    with pytest.raises(ValueError, match="cosine"):
+        fit("TwoNN", torchid.knn(G, 5), metric="cosine")
+
+
 def test_ties_name_their_cloud(fit):
     with pytest.raises(dimension.TiesError, match="ties in cloud 1"):
         fit("TwoNN", np.stack([G[:, :2], GRID[:300]]))
@@ -236,6 +250,12 @@ def _on_shards(rank, group, X, device):
         dimension.MLE().fit(shard * (np.nan if rank == 2 else 1), process_group=group)
     with pytest.raises(ValueError, match="one process"):
         dimension.ESS().fit(shard, process_group=group)
+    with pytest.raises(ValueError, match="one rank's rows"):
+        fitted[2].score_samples(X[:3])
+    scores = fitted[2].score_samples(shard[:3] + 0.1, process_group=group)
+    np.testing.assert_allclose(
+        scores, dimension.MLE().fit(X).score_samples(shard[:3] + 0.1) if len(shard) else []
+    )
     return fitted, fitted[0].goodness_of_fit(group)
 
 

@@ -24,5 +24,6 @@ from .estimators.spectra import (
 from .estimators.twonn import TwoNN as TwoNN
 from .intervals import pooled_design as pooled_design
 from .local import pointwise as pointwise
+from .reference import Reference as Reference
 from .scales import Scales as Scales
 from .ties import TIE as TIE, TiesError as TiesError, check_ties as check_ties

@@ -15,6 +15,8 @@ from torchid.memory import check_memory, chunks
 from torchid.neighbors import Neighborhood, Space
 from torchid.numerics import eigenvalues, smaller_gram
 
+_SAFE_DECADES = 30
+
 
 def centred(gram: Tensor) -> Tensor:
     """The ``(..., k, k)`` inner products of the same vectors less their mean."""
@@ -22,11 +24,18 @@ def centred(gram: Tensor) -> Tensor:
     return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
 
 
+def safe_unit(radius: Tensor) -> float:
+    """A unit in which the fourth powers of offsets of about this radius stay inside float64."""
+    size = float(radius.sum())
+    return size if size and abs(math.log10(size)) > _SAFE_DECADES else 1.0
+
+
 @dataclass(frozen=True)
 class Patches:
     """``(patches,)`` centres with ``(patches, k)`` members each, as rows of the flattened ``source``.
 
     Offsets are measured in ``unit``, which differs from 1 only where their powers would leave float64.
+    With ``queries``, the centres are rows of those instead.
     """
 
     source: Tensor
@@ -34,6 +43,7 @@ class Patches:
     centres: Tensor
     members: Tensor
     unit: float = 1.0
+    queries: Tensor | None = None
 
     @classmethod
     def of(cls, neighborhood: Neighborhood) -> "Patches":
@@ -49,8 +59,7 @@ class Patches:
         starts = n_rows * torch.arange(neighborhood.n_points.numel(), device=members.device)[:, None]
         members = members.reshape(len(starts), -1) + starts
         source = neighborhood.source.detach().flatten(0, -2)
-        radius = float(neighborhood.distances[..., -1][neighborhood.valid][0])
-        unit = radius if abs(math.log10(radius)) > 30 else 1.0
+        unit = safe_unit(neighborhood.distances[..., -1][neighborhood.valid][:1])
         return cls(
             source,
             neighborhood.space,
@@ -89,10 +98,15 @@ class Patches:
     def _has_coordinates(self) -> bool:
         return self.space.metric not in ("precomputed", "hamming")
 
+    def _starts(self) -> Tensor:
+        """``(patches, 1, features)`` rows of the centres."""
+        rows = self.source if self.queries is None else self.queries
+        return rows.index_select(0, self.centres.to(rows.device))[:, None].to(self.members.device)
+
     def _offsets(self) -> Tensor:
+        device = self.members.device
         ends, start = (
-            self.space.prepare(self.data(rows), rows.device).double()
-            for rows in (self.members, self.centres[:, None])
+            self.space.prepare(x, device).double() for x in (self.data(self.members), self._starts())
         )
         offsets = ends.sub_(start)
         if self.space.period is not None:
@@ -105,12 +119,15 @@ class Patches:
         if self._has_coordinates():
             offsets = self._offsets()
             return offsets @ offsets.mT
-        data = self.data(torch.cat([self.centres[:, None], self.members], 1)).double()
-        # A Hamming distance is the squared Euclidean distance between one-hot codes.
-        squares = (
-            (data / self.unit).square() if self.space.metric == "precomputed" else torch.cdist(data, data, 0)
-        )
-        return (squares[:, 1:, :1] + squares[:, :1, 1:] - squares[:, 1:, 1:]) / 2
+        data = self.data(self.members).double()
+        if self.space.metric == "precomputed":
+            rows = self.source if self.queries is None else self.queries
+            at = self.centres[:, None].to(rows.device), self.members.to(rows.device) % rows.shape[1]
+            radial, among = ((x.to(data) / self.unit).square() for x in (rows[at][:, None], data))
+        else:
+            # A Hamming distance is the squared Euclidean distance between one-hot codes.
+            radial, among = torch.cdist(self._starts().double(), data, 0), torch.cdist(data, data, 0)
+        return (radial + radial.mT - among) / 2
 
     def spectrum(self) -> Tensor:
         """``(patches, at most k)`` eigenvalues, largest first, of the members' scatter about their mean."""

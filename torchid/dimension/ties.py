@@ -4,12 +4,15 @@ from torch import Tensor
 
 from torchid.dimension.ratios import masked_count, masked_sum
 from torchid.distributed import Group
+from torchid.neighbors import Neighborhood
 
 TIE = 1e-4
 """Distances this close, relatively, are tied: rounding to float32 separates a lattice's by less."""
 MAX_TIED_SHARE = 0.2
 # In a handful of points, chance alone ties a large share.
 _FEW_TIES = 15
+# On random samples no estimator reads twice too high, apart from a relative error of this over root n.
+_MOST_BIAS, _CHANCE = 2, 8
 
 
 class TiesError(ValueError):
@@ -44,6 +47,22 @@ def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) 
             f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares "
             f"are ties{which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
             "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
+        )
+
+
+def check_plausible(name: str, dimension: Tensor, neighborhood: Neighborhood) -> None:
+    """Raise `TiesError` for a dimension far beyond the number of features, which only near-ties can give.
+
+    Evenly spaced samples of a curve have two nearly equal distances everywhere, without any exact tie.
+    """
+    n_features = neighborhood.source.shape[-1]
+    count = masked_count(neighborhood.distances[..., 0], neighborhood.valid, neighborhood.group)
+    beyond = dimension.isfinite() & (dimension > _MOST_BIAS * n_features * (1 + _CHANCE * count.rsqrt()))
+    if beyond.any():
+        raise TiesError(
+            f"{name} would read {float(dimension[beyond].max()):,.0f} dimensions from {n_features} feature(s)"
+            f"{which_cloud(beyond)}: the neighbour distances are near-ties, as in evenly spaced samples. Use "
+            "torchid.estimate, which copes with ties."
         )
 
 

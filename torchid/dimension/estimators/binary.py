@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator
+from torchid.dimension.batches import Results, check_enough_rows
 from torchid.inputs import ArrayLike, Device, as_points, check_count, check_number
 from torchid.memory import chunks
 from torchid.sampling import Seed, make_generator
@@ -114,7 +115,7 @@ class BID(DimensionEstimator):
 
         Parameters
         ----------
-        X : array-like of shape (..., points, features)
+        X : array-like of shape (..., points, features), or list of arrays
             Features that take two values each.
         y : None
             Ignored.
@@ -124,9 +125,13 @@ class BID(DimensionEstimator):
         self
             The fitted estimator.
         """
+        return self._fit(X)
+
+    def _measure(self, X: ArrayLike, **_: Any) -> Results:
         quantile = check_number(self.quantile, "quantile", 0, 1)
         points = as_points(X, device=self.device, batched=True)
         clouds = points.view(-1, *points.shape[-2:])
+        check_enough_rows("BID", torch.full(clouds.shape[:1], clouds.shape[1], device="cpu"), 3)
         low, high = clouds.aminmax(dim=1, keepdim=True)
         bits = clouds == high
         if not (bits | (clouds == low)).all():
@@ -145,4 +150,4 @@ class BID(DimensionEstimator):
                 f"BID needs 3 different distances above 0, but n_samples={bits.shape[1]} give {fewest}."
             )
         dimension, slope = (values.view(points.shape[:-2]) for values in binary_dimension(histogram))
-        return self._publish(X, points, {"dimension_": dimension, "slope_": slope})
+        return {"dimension_": dimension, "slope_": slope}

@@ -21,6 +21,8 @@ from torchid.numerics import tree_roots
 
 _SIZES = 8
 _TREE_NEIGHBORS = 24
+# Short clouds vary more and cost less, so they get further halves until about this many rows are drawn from.
+_HALVES, _SPANNED_ROWS = 32, 2**14
 # Edges count in full up to this multiple of the typical radius.
 _SPARSE = 3
 
@@ -131,7 +133,8 @@ class PH(NeighborEstimator):
     power : float, default=1.0
         The exponent of the lifetimes.
     n_subsamples : int, optional
-        How many random subsamples to fit. By default 32, and more below 256 points.
+        How many random halves of the points to span; by default 32, and more below 256 points. They come
+        in complementary pairs, in which most of the sampling error cancels.
 
     Examples
     --------
@@ -166,25 +169,28 @@ class PH(NeighborEstimator):
         weights = sparse_weights(neighborhood.distances, neighborhood.valid).flatten()
         lengths *= torch.minimum(weights[first], weights[second])
 
-        wanted = max(32, 8192 // n_rows) if self.n_subsamples is None else self.n_subsamples
-        check_memory(64 * check_count(wanted, "n_subsamples", 2) * n_clouds, f"{wanted:,} subsamples", device)
-        shares = torch.linspace(0.5, 1, wanted, device=device)
-        sizes, generator = (shares[:, None] * valid.sum(1)).ceil().double(), self._generator()
-        sums = lengths.new_zeros(len(shares), n_clouds, 2)
-        for part in chunks(len(shares), 32 * len(lengths), device):
-            # Each cloud of a batch gets the same orders of its rows, so that a batch equals a loop.
-            shuffles = torch.stack(
-                [torch.randperm(n_rows, generator=generator, device=generator.device) for _ in shares[part]]
-            )
-            shuffles = shuffles.to(device)[:, None].expand(-1, n_clouds, -1)
-            early = valid.expand_as(shuffles).gather(2, shuffles).cumsum(2) <= sizes[part, :, None]
-            kept = torch.empty_like(early).scatter_(2, shuffles, early).flatten(1)
+        wanted = max(_HALVES, _SPANNED_ROWS >> n_rows.bit_length())
+        n_splits = -(
+            -check_count(wanted if self.n_subsamples is None else self.n_subsamples, "n_subsamples", 2) // 2
+        )
+        check_memory(16 * n_splits * (n_rows + 8 * n_clouds), f"{2 * n_splits:,} subsamples", device)
+        # Each cloud gets the same keys for its first rows, so that a batch equals a loop, padded or not.
+        keys = torch.rand(n_rows, n_splits, generator=self._generator(), dtype=torch.float64, device="cpu")
+
+        def totals(sides: Tensor) -> Tensor:
+            """The trees' ``(clouds, 2)`` lengths and edges, within each side of ``(splits, nodes)``."""
+            split, edge = (sides.index_select(1, first) == sides.index_select(1, second)).nonzero().T
             # The subsamples are the separate components of one graph.
-            sample, edge = (kept.index_select(1, first) & kept.index_select(1, second)).nonzero().T
-            starts = sample * valid.numel()
-            tree = spanning_forest(first[edge] + starts, second[edge] + starts, kept.numel())
-            sample, edge = sample[tree], edge[tree]
+            starts = split * valid.numel()
+            edge = edge[spanning_forest(first[edge] + starts, second[edge] + starts, sides.numel())]
             terms = torch.stack([lengths[edge] ** power, torch.ones_like(lengths[edge])], 1)
-            sums[part].index_put_((sample, first[edge] // n_rows), terms, accumulate=True)
-        dimension = growth_dimension(sizes.T, (sums[..., 0] / sums[..., 1]).T, power)
+            return terms.new_zeros(n_clouds, 2).index_put_((first[edge] // n_rows,), terms, accumulate=True)
+
+        halves = lengths.new_zeros(n_clouds, 2)
+        for part in chunks(n_splits, 32 * len(lengths), device):
+            shuffles = keys.T[part].to(device).argsort(1)[:, None].expand(-1, n_clouds, -1)
+            odd = valid.expand_as(shuffles).gather(2, shuffles).cumsum(2) % 2 == 1
+            halves += totals(torch.empty_like(odd).scatter_(2, shuffles, odd).flatten(1))
+        sums = torch.stack([halves, totals(valid.view(1, -1))], 1)
+        dimension = growth_dimension(sums.new_tensor([0.5, 1]), sums[..., 0] / sums[..., 1], power)
         return {"dimension_": dimension.view(neighborhood.n_points.shape)}

@@ -8,6 +8,7 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator
+from torchid.dimension.batches import Results, check_enough_rows
 from torchid.inputs import ArrayLike, Device, as_points, check_choice, check_count
 from torchid.memory import chunks
 from torchid.neighbors import Space
@@ -110,7 +111,7 @@ class Lattice(DimensionEstimator):
 
         Parameters
         ----------
-        X : array-like of shape (..., points, features)
+        X : array-like of shape (..., points, features), or list of arrays
             Whole numbers.
         y : None
             Ignored.
@@ -120,6 +121,9 @@ class Lattice(DimensionEstimator):
         self
             The fitted estimator.
         """
+        return self._fit(X)
+
+    def _measure(self, X: ArrayLike, **_: Any) -> Results:
         check_choice(self.metric, "metric", ("manhattan", "hamming", "precomputed"))
         points = as_points(X, device=self.device, batched=True)
         space = Space.checked(self.metric, self.period, points.shape[-1])
@@ -156,9 +160,7 @@ class Lattice(DimensionEstimator):
                 f"{radii.tolist()[:3]} hold {counts.tolist()[:3]}. Set radius and inner_radius."
             )
         dimension, batch = lattice_dimension(radii.double(), counts), points.shape[:-2]
-        return self._publish(
-            X, points, {"dimension_": dimension.view(batch), "radii_": radii.view(*batch, 2)}
-        )
+        return {"dimension_": dimension.view(batch), "radii_": radii.view(*batch, 2)}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -169,8 +171,7 @@ class Lattice(DimensionEstimator):
 def _integer_columns(clouds: Tensor, space: Space) -> Tensor:
     """``(batch, features, points)``, in the narrowest integer type that holds every distance."""
     _, n_points, n_features = clouds.shape
-    if n_points < 3:
-        raise ValueError(f"Lattice needs at least 3 rows; got n_samples={n_points}.")
+    check_enough_rows("Lattice", torch.full(clouds.shape[:1], n_points, device="cpu"), 3)
     if space.metric == "precomputed" and (n_points != n_features or clouds.diagonal(0, 1, 2).any()):
         raise ValueError("A precomputed matrix must be square, with 0 on its diagonal.")
     shifted = clouds - clouds.amin(1, keepdim=True)

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator
 from torchid.dimension.scales import Scales, decimation_scales, doubling_ranks, gride_scales
@@ -28,6 +29,10 @@ class _ScaleEstimator(NeighborEstimator):
     scales_: Scales = field(init=False)
 
     _saved = "interval_ scales_"
+
+    def _mask_keys(self, mask: Tensor) -> list[int]:
+        # The curves of a batch share their ranks, which its shortest cloud caps.
+        return []
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the dimension against the scale.

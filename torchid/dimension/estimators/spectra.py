@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator
+from torchid.dimension.batches import Results, check_enough_rows
 from torchid.dimension.local import LocalEstimator
 from torchid.dimension.patches import Patches
 from torchid.inputs import ArrayLike, Device, check_choice, check_number
-from torchid.neighbors import Neighbors, open_cloud
+from torchid.neighbors import Neighbors, count_points, open_cloud
 from torchid.numerics import covariance_spectrum, full_float32
 
 RULES = ("fukunaga_olsen", "variance", "max_gap", "kaiser", "broken_stick", "fan", "participation_ratio")
@@ -88,8 +89,8 @@ class _SpectrumEstimator(DimensionEstimator):
 
         Parameters
         ----------
-        X : array-like of shape (..., points, features), or Neighbors
-            One cloud, a batch of them, or the result of `torchid.knn`.
+        X : array-like of shape (..., points, features), list of arrays, or Neighbors
+            One cloud, a batch, a list of clouds of any sizes, or the result of `torchid.knn`.
         y : None
             Ignored.
         mask : array-like of shape (..., points), optional
@@ -100,18 +101,24 @@ class _SpectrumEstimator(DimensionEstimator):
         self
             The fitted estimator.
         """
-        rule, threshold = self._rule()
+        return self._fit(X, mask=mask)
+
+    def _measure(self, X: ArrayLike, **per_row: Any) -> Results:
+        (rule, threshold), mask = self._rule(), per_row.get("mask")
+        if isinstance(X, Neighbors) and X.metric == "precomputed":
+            raise ValueError(
+                f"{type(self).__name__} needs the points, but these Neighbors hold only distances."
+            )
         data, mask = (X.points, X.mask if mask is None else mask) if isinstance(X, Neighbors) else (X, mask)
         points, cloud = open_cloud(data, "euclidean", None, mask, self.device, "auto", None)
+        check_enough_rows(type(self).__name__, count_points(cloud), 2)
         # On the CPU float32 halves the time. Of the rules only "max_gap" reads the eigenvalues that it blurs.
         plain = cloud.device.type == "cpu" and full_float32() and cloud.mask is None
         dtype = cloud.dtype if plain and rule != "max_gap" else torch.float64
         spectrum = covariance_spectrum(cloud.points, cloud.mask, cloud.device, dtype)
         spectrum = spectrum.view(*points.shape[:-2], -1)
         dimension = spectrum_dimension(spectrum, rule, threshold)
-        return self._publish(
-            X, points, {"dimension_": dimension, "explained_variance_": spectrum.clamp_min(0)}
-        )
+        return {"dimension_": dimension, "explained_variance_": spectrum.clamp_min(0)}
 
 
 @dataclass(eq=False, repr=False)
