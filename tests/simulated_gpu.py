@@ -5,8 +5,11 @@ device, adds atomically in a random order, rounds products under TF32 and autoca
 step from its recorded operations alone. It says nothing about speed, or about CUDA's own kernels.
 """
 
-from contextlib import contextmanager
+import math
+import weakref
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +20,11 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchid.cuda_graphs import CudaGraphStep
+from torchid import cuda_graphs
 from torchid.distributed import gather_objects
 
 NAME = "simulated"
+SEGMENT = 20 * 2**20
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 INDEXING = {"index", "index_put", "_index_put_impl"}
 # Besides those that torch tags as depending on the data, these read an error code.
@@ -192,6 +196,8 @@ def _waits(operation, name, args, kwargs, tensors):
         raise RuntimeError("cuSOLVER refuses so large a batch")
     if name in ("median", "nanmedian") and len(args) > 1 and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError(f"CUDA has no deterministic {name} along an axis")
+    if name == "_cdist_forward" and args[0].shape[:-1].numel() * args[1].shape[-2] > 2**24:
+        raise RuntimeError("ROCm's cdist fails past 2^24 outputs")
     if indices:
         return any(index.dtype == torch.bool or not isinstance(index, OnDevice) for index in indices)
     unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operation.tags)
@@ -200,6 +206,8 @@ def _waits(operation, name, args, kwargs, tensors):
 
 def _compute(operation, name, args, kwargs):
     if operation is torch.ops.aten.bmm.dtype:
+        if torch.backends.cuda.matmul.allow_fp16_accumulation:
+            raise RuntimeError("bmm with out_dtype does not support allow_fp16_accumulation")
         return torch.bmm(args[0].float(), args[1].float())
     if (
         name in PRODUCTS
@@ -217,24 +225,68 @@ def _compute(operation, name, args, kwargs):
         return operation(*args, **kwargs)
 
 
-def _replay(self):
-    """`CudaGraphStep.__call__`, with a list of operations for its graph. Recording it also runs it."""
-    if self._device.type != NAME or self._plain_calls > 0:
-        self._plain_calls -= 1
-        self._step()
-    elif self._graph is None:
-        self._graph = CARD.tape = []
-        try:
-            self._step()
-        finally:
-            CARD.tape = None
-    else:
+class Pools:
+    """The graphs' private memory. As on CUDA, a dead graph's stays reserved until the cache is emptied."""
+
+    def __init__(self):
+        self.sizes, self.room = {}, math.inf
+
+    def reserved(self):
+        return sum(self.sizes.values())
+
+    def empty_cache(self):
+        assert CARD.tape is None, "the cache can't be emptied during a capture"
+        self.sizes = {graph: size for graph, size in self.sizes.items() if graph() is not None}
+
+
+POOLS = Pools()
+
+
+class Graph:
+    """`torch.cuda.CUDAGraph` as a list of operations. Recording them stands for the first replay."""
+
+    def register_generator_state(self, generator):
+        self.generator = generator
+
+    def capture_begin(self, capture_error_mode):
+        if CARD.tape is not None:
+            raise RuntimeError("another graph is being captured")
+        if POOLS.reserved() + SEGMENT > POOLS.room:
+            raise torch.OutOfMemoryError("no room for the graph's pool")
+        POOLS.sizes[weakref.ref(self)] = SEGMENT
+        self.tape = CARD.tape = []
+        self.has_run = True
+
+    def capture_end(self):
+        CARD.tape = None
+
+    def replay(self):
+        tape, self.has_run = () if self.has_run else self.tape, False
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
-            for operation, name, args, kwargs, recorded in self._graph:
+            for operation, name, args, kwargs, recorded in tape:
                 results = tree_leaves(_compute(operation, name, args, kwargs))
                 for old, new in zip(tree_leaves(recorded), results, strict=True):
                     if old is not None and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
+
+
+def _stream(priority=0):
+    return SimpleNamespace(wait_stream=lambda other: None)
+
+
+# What `torchid.cuda_graphs` finds in place of `torch`.
+TORCH_FOR_GRAPHS = SimpleNamespace(
+    inference_mode=torch.inference_mode,
+    cuda=SimpleNamespace(
+        CUDAGraph=Graph,
+        Stream=_stream,
+        current_stream=_stream,
+        stream=nullcontext,
+        device=nullcontext,
+        memory_reserved=POOLS.reserved,
+        empty_cache=POOLS.empty_cache,
+    ),
+)
 
 
 def _communicated(tensor):
@@ -265,7 +317,8 @@ def simulating():
     one_thread, transfer = torch.autograd.set_multithreading_enabled(False), dist.P2POp
     with pytest.MonkeyPatch.context() as patch, one_thread, CARD, Draws():
         patch.setattr(torch, "Generator", Generators("Generator", (), {}))
-        patch.setattr(CudaGraphStep, "__call__", _replay)
+        patch.setattr(cuda_graphs, "torch", TORCH_FOR_GRAPHS)
+        patch.setattr(cuda_graphs, "_CAPTURABLE", NAME)
         patch.setattr("torchid.cli.arguments._device", str)
         patch.setattr(dist, "all_reduce", _as_nccl(dist.all_reduce))
         patch.setattr(dist, "all_gather", _as_nccl(dist.all_gather))

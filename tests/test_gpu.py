@@ -48,7 +48,7 @@ def test_operands_that_cuda_refuses(card, device, mistake, message):
     ],
 )
 def test_a_captured_step_may_not_wait(card, device, step):
-    with pytest.raises(RuntimeError, match="being captured"):
+    with pytest.warns(RuntimeWarning, match="being captured"):
         CudaGraphStep(functools.partial(step, torch.ones(3, device=device)), device, plain_calls=0)()
 
 
@@ -58,6 +58,25 @@ def test_a_replayed_step_keeps_the_python_values_that_it_was_captured_with(card,
     for _ in range(3):
         step()
     assert total == 21
+
+
+def test_repeated_captures_do_not_pile_up_memory(card, device):
+    from tests.simulated_gpu import POOLS
+
+    x, reserved = torch.zeros(3, device=device), []
+    for _ in range(200):
+        CudaGraphStep(lambda: x.add_(1), device, plain_calls=0)()
+        reserved.append(POOLS.reserved())
+    assert x.tolist() == [200] * 3
+    assert 0 < max(reserved[100:]) <= max(reserved[:20]) < 2**28
+
+
+def test_a_capture_without_room_falls_back_to_plain_calls(card, device, monkeypatch):
+    X = data_for("ElasticMap")
+    expected = small("ElasticMap", device=device).fit(X).nodes_
+    monkeypatch.setattr("tests.simulated_gpu.POOLS.room", 0)
+    with pytest.warns(RuntimeWarning, match="without a CUDA graph"):
+        np.testing.assert_allclose(small("ElasticMap", device=device).fit(X).nodes_, expected, atol=1e-9)
 
 
 def test_atomic_sums_and_reduced_products_lose_bits(card, device, request):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,10 +43,38 @@ def test_requests_beyond_a_cap_on_the_process():
     subprocess.run([sys.executable, "-c", _UNDER_A_CAP], check=True, cwd=Path(__file__).parents[1])
 
 
-@linux
+@pytest.mark.parametrize(
+    ("own", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
+        ("5:cpu:/other\n4:memory:/slurm/job_7/step_0", "memory/slurm/job_7/memory.limit_in_bytes"),
+        ("4:memory:/docker/abc", "memory/memory.limit_in_bytes"),
+    ],
+)
 @pytest.mark.parametrize(("limit", "binds"), [("300000000\n", True), ("max\n", False)])
-def test_a_containers_limit_counts(limit, binds, tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text(limit)
+def test_the_limit_of_a_container_or_a_job_counts(own, file, limit, binds, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(limit)
+    (tmp_path / "own").write_text(own)
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "_physical_memory", memory._physical_memory.__wrapped__)
     assert (memory.capacity(torch.device("cpu")) == 300_000_000) == binds
+
+
+def test_windows_has_a_limit_too(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(MemoryError):
+        memory.check_memory(10**15, "It", torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("free", "cached", "expected"), [(78, 0, 20), (3, 0, 1), (1, 8, 4), (0, 0, 1 / 32)])
+def test_the_budget_follows_what_a_model_leaves_free_on_a_card(free, cached, expected, monkeypatch):
+    GiB = 2**30
+    monkeypatch.setattr(memory, "_default_budgets", {})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GiB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GiB, 80 * GiB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: (80 - free) * GiB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: (80 - free - cached) * GiB)
+    assert memory.budget(torch.device("cuda", 0)) == expected * GiB

@@ -1,22 +1,27 @@
 """The working-memory budget, chunks that respect it, and early refusal of what cannot fit."""
 
 import functools
-import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+import psutil
 import torch
 
-_CPU_BUDGET = 512 * 2**20
+# Below this, chunks would be too small to make headway, and the system can usually find as much.
+_LEAST_FREE = 2**26
+# Asking what is free takes as long as a small fit.
+_REFRESH_SECONDS = 0.2
 # A chunk this small stays in cache, and the allocator reuses it instead of faulting in new pages.
 _CPU_CHUNK = 4 * 2**20
 _CUDA_CHUNK = 2**30
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _budget: ContextVar[int | None] = ContextVar("torchid_memory_budget", default=None)
+_default_budgets: dict[torch.device, tuple[float, int]] = {}
 
 
 @contextmanager
@@ -53,25 +58,49 @@ def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if sys.platform == "win32":
-        return sys.maxsize
+        return _physical_memory()
     import resource
 
-    physical = _physical_memory()
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return physical if limit == resource.RLIM_INFINITY else min(physical, limit)
+    return _physical_memory() if limit == resource.RLIM_INFINITY else min(_physical_memory(), limit)
 
 
 @functools.cache
 def _physical_memory() -> int:
-    """The machine's memory, or less under a container's limit."""
-    limits = (_CGROUP / name for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    """The machine's memory, or less under the limit of a container or of a job scheduler."""
+    limits = []
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, own = line.split(":", 2)
+        if controllers in ("", "memory"):
+            # Slurm sets its limit on an ancestor of the task's own group.
+            name, path = "memory.limit_in_bytes" if controllers else "memory.max", Path(own.lstrip("/"))
+            limits += [_CGROUP / controllers / folder / name for folder in (path, *path.parents)]
     sizes = [text for path in limits if path.exists() and (text := path.read_text().strip()).isdecimal()]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, sizes)])
+    return min([psutil.virtual_memory().total, *map(int, sizes)])
+
+
+def _free(device: torch.device) -> int:
+    """Bytes that this process could still take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    used = psutil.Process().memory_info()
+    # The pages of a mapped file give way to anything else.
+    return min(psutil.virtual_memory().available, _physical_memory() - used.rss + getattr(used, "shared", 0))
 
 
 def budget(device: torch.device) -> int:
-    """Bytes of working memory: the user's budget, or else a quarter of the device."""
-    return _budget.get() or max(_CPU_BUDGET, capacity(device) // 4)
+    """Bytes of working memory: the user's; or a quarter of the device, within half of what is free."""
+    if chosen := _budget.get():
+        return chosen
+    expiry, size = _default_budgets.get(device, (0.0, 0))
+    if time.monotonic() > expiry and not (
+        size and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    ):
+        # A power of two keeps the chunks, and so the order of sums, the same from one fit to the next.
+        size = min(capacity(device) // 4, 2 ** (max(_free(device), _LEAST_FREE).bit_length() - 2))
+        _default_budgets[device] = time.monotonic() + _REFRESH_SECONDS, size
+    return size
 
 
 def chunk_rows(row_bytes: int, device: torch.device, least: int = 1) -> int:
