@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-SUITES = ["neighbors", "dimension", "mixture", "elastic", "nn"]
+SUITES = ["neighbors", "dimension", "mixture", "elastic", "trajectories", "nn", "representations"]
 
 
 def main() -> int:

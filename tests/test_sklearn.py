@@ -29,10 +29,6 @@ FITS_OF_REAL_NUMBERS = """
 """
 EXPECTED_FAILURES = {
     "BID": {f"check_{name}": "the check can't supply bits" for name in FITS_OF_REAL_NUMBERS.split()},
-    "BNPHidalgo": dict.fromkeys(
-        ["check_estimator_sparse_array", "check_estimator_sparse_matrix"],
-        "the check wants two columns from any predict_proba, and its data have one segment",
-    ),
 }
 
 

@@ -9,11 +9,11 @@ import torchid
 from tests.estimators import data_for
 from torchid.dimension import TiesError
 
-NAMES = "TwoNN MLE Gride Decimation MOM TLE ESS CorrInt DANCo FisherS KNNGraph PH LocalPCA PCA Lattice BID"
+NAMES = "TwoNN MLE Gride Decimation MOM TLE ESS CorrInt DANCo FisherS KNNGraph PH LocalPCA PCA Lattice"
 G = data_for("TwoNN", 150)
 
 
-@pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.parametrize("name", [*NAMES.split(), pytest.param("BID", marks=pytest.mark.slow)])
 def test_a_ragged_list_equals_a_loop(name, device):
     X, estimator = data_for(name, 500), getattr(torchid, name)(device=device)
     clouds = [X[:125], X[125:185], X[185:300], X[300:360]]

@@ -1,6 +1,7 @@
 from . import ratios as ratios
 from .auto.api import Estimate as Estimate, estimate as estimate
 from .auto.measurement import ESTIMATE_K as ESTIMATE_K
+from .base import DimensionEstimator as DimensionEstimator, NeighborEstimator as NeighborEstimator
 from .estimators.angles import ESS as ESS, TLE as TLE
 from .estimators.binary import BID as BID
 from .estimators.correlation import CorrInt as CorrInt

@@ -139,6 +139,11 @@ class NeighborEstimator(DimensionEstimator):
         """The number of neighbours wanted, and the fewest that will do."""
         raise NotImplementedError
 
+    @property
+    def n_neighbors_needed(self) -> int:
+        """The ``k`` of a `torchid.knn` that serves this estimator without a further search."""
+        return self._ranks()[0]
+
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         """The fitted attributes, by name."""
         raise NotImplementedError
