@@ -185,11 +185,7 @@ def test_standardize_removes_the_units_and_is_suggested(summary_of):
     cloud = np.c_[X[150:, 1:], np.full(150, 0.1)]
     stretched = cloud * [1e5, 1, 1, 1e-3, 1, 1]
     assert "--standardize" in summary_of("estimate", stretched)["notes"][0]
-    expected = (
-        torchid.PrincipalTree(4)
-        .fit((X[150:, 1:] - X[150:, 1:].mean(0)) / X[150:, 1:].std(0))
-        .energy_
-    )
+    expected = torchid.PrincipalTree(4).fit((X[150:, 1:] - X[150:, 1:].mean(0)) / X[150:, 1:].std(0)).energy_
     assert summary_of("tree", stretched, "--standardize", "--nodes", 4)["tree"]["energy"] == pytest.approx(
         expected
     )

@@ -2,14 +2,14 @@
 
 import csv
 import gzip
-import io
 
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from torchid.io import ReadOptions, read
+from torchid.io import read
+from torchid.io.table import ReadOptions
 
 FEATURES = ["length", "width", "mass"]
 VALUES = (np.random.default_rng(0).normal(size=(30, 3)) * [1, 10, 300]).round(4)
@@ -26,7 +26,7 @@ def parse(tmp_path_factory):
 
     def parse(content, name="table.csv", **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read(folder / name, ReadOptions(**options))
+        return read(folder / name, **options)
 
     return parse
 
@@ -72,7 +72,12 @@ SAME = {
     "spaces under a title": "Plants of 2024\n" + PLANTS.to_csv(index=False, sep=" "),
     "aligned": PLANTS.assign(species=[f'"{name}"' for name in SPECIES]).to_string(),
     "semicolons inside cells": PLANTS.assign(taxon=[f"k1;p{i};c3" for i in range(30)]).to_csv(index=False),
-    "yes and no": PLANTS.assign(watered=[True, False] * 15).to_csv(index=False),
+    "a step that restarts": PLANTS.assign(step=[*range(0, 150, 10)] * 2).to_csv(index=False),
+    "a nameless clock": PLANTS.assign(q=[*range(15)] * 2).to_csv(index=False),
+    "time": PLANTS.assign(**{"Time (s)": np.arange(30) / 50}).to_csv(index=False),
+    "a continuous target": PLANTS.assign(target=VALUES.sum(1)).to_csv(index=False),
+    "a cell of two lines": PLANTS.assign(remark=["tall,\nold", "\n", "", "", "", ""] * 5).to_csv(index=False),
+    "a stray quotation mark": CLEAN.replace("\n", ",x\n").replace("ash,x", 'ash,"y', 1),
     "savetxt header": "# " + CLEAN,
     "minus signs": CLEAN.replace("-", "\u2212"),
 }
@@ -115,8 +120,12 @@ def test_gzip_and_named_encodings(parse):
     for encoding in ("cp1252", "utf-16"):
         text = CLEAN.replace("ash", "frêne").encode(encoding)
         assert parse(text, encoding=encoding).labels[1] == "frêne"
-        with pytest.raises(ValueError, match="--encoding"):
-            parse(text)
+        assert parse(text).labels[1] == "frêne"
+    odd = CLEAN.replace("-", "\u2212").replace("ash", "frêne")
+    assert (parse(odd).labels[1], parse(odd).notes) == ("frêne", [])
+    assert parse(CLEAN.replace("ash", "“x” €5").encode("cp1252")).labels[1] == "“x” €5"
+    russian = CLEAN.replace("ash", "ясень").encode("cp1251")
+    assert parse(russian, encoding="cp1251").labels[1] == "ясень"
 
 
 @pytest.mark.parametrize("cell", ["about 3", "#DIV/0!", "1,234.5", "12%", "inf", "?"])
@@ -178,6 +187,86 @@ def test_a_counter_is_reported_and_can_be_asked_for(parse):
     assert parse(text, columns=["*"]).columns == [*FEATURES, "time"]
 
 
+def test_measurements_are_not_taken_for_counters(parse):
+    prices = np.sort(np.random.default_rng(0).choice(900, 30, replace=False))
+    table = parse(
+        pd.DataFrame({"price": prices}).join(BARE).assign(sold=[True, False] * 15).to_csv(index=False)
+    )
+    assert table.columns == ["price", *FEATURES, "sold"]
+    assert table.values[:2, -1].tolist() == [1, 0]
+    grid = pd.DataFrame([(x, y, np.sin(x + y)) for y in range(20) for x in range(20)], columns=[*"xyz"])
+    assert parse(grid.to_csv(index=False)).columns == [*"xyz"]
+
+
+def test_a_label_of_many_classes_is_no_feature(parse):
+    frame = pd.concat([BARE] * 10).assign(label=np.arange(300) * 37 % 100)
+    table = parse(frame.to_csv(index=False))
+    assert (table.columns, table.labels.nunique()) == (FEATURES, 100)
+
+
+@pytest.mark.parametrize("first_line", ["", "30 3\n"])
+def test_word_vectors_lose_no_word(parse, first_line):
+    words = [
+        '"',
+        ",",
+        '"the',
+        "NA",
+        "1990",
+        "#",
+        'it"s',
+        '"so',
+        "'",
+        ";",
+        *(f"w{i}" for i in range(18)),
+        "total",
+        '"end',
+    ]
+    table = parse(
+        first_line + "".join(f"{w} {a} {b} {c} \n" for w, (a, b, c) in zip(words, VALUES, strict=True))
+    )
+    np.testing.assert_allclose(table.values, VALUES)
+    assert table.names.tolist() == words
+
+
+def test_plumed_is_read_without_its_time_and_with_its_periods(parse):
+    header = "#! FIELDS time length width mass\n#! SET min_width -pi\n#! SET max_width pi\n"
+    lines = [f" {i % 4 / 50} {a} {b} {c}\n" for i, (a, b, c) in enumerate(VALUES)]
+    table = parse("".join([header, *lines[:12], header, *lines[12:]]), "COLVAR")
+    np.testing.assert_allclose(table.values, VALUES)
+    assert (table.columns, list(table.unused), table.periods) == (FEATURES, ["time"], {"width": 2 * np.pi})
+    with pytest.raises(ValueError, match="different columns"):
+        parse("".join([header, *lines, "#! FIELDS time a b c\n", *lines]), "COLVAR")
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("probes", [FEATURES, [7896736, 7896741, 7896790]])
+def test_a_geo_series_matrix_gives_its_table_and_describes_its_samples(parse, transpose, probes):
+    samples = [f"GSM{i}" for i in range(30)]
+    text = '!Series_title\t"Trees"\n!Series_pubmed_id\t"123"\n\n!Sample_taxid_ch1' + '\t"9606"' * 30
+    text += "\n!Sample_characteristics_ch1" + "".join(f'\t"tree: {name}"' for name in SPECIES)
+    table = pd.DataFrame(VALUES.T, pd.Index(probes, name="ID_REF"), samples)
+    text += "\n!series_matrix_table_begin\n" + table.to_csv(sep="\t", quoting=csv.QUOTE_NONNUMERIC)
+    table = parse(text + "!series_matrix_table_end\n", "GSE1_series_matrix.txt", transpose=transpose)
+    np.testing.assert_allclose(table.values, VALUES)
+    assert (table.columns, table.names.tolist()) == (list(map(str, probes)), samples)
+    assert table.labels.tolist() == SPECIES
+
+
+def test_a_sample_sheet_is_joined_by_name_and_tells_what_did_not_match(parse, tmp_path):
+    text, sheet = BARE.rename("p{}".format).to_csv(), tmp_path / "sheet.csv"
+    rows = pd.DataFrame({"site": SPECIES, "plant": [f"p{i}" for i in range(30)], "age": range(30)})
+    rows.replace("p7", "p77")[::-1].to_csv(sheet, sep=";", index=False)
+    table = parse(text, metadata=sheet, label="site")
+    assert table.labels.tolist() == [*SPECIES[:7], None, *SPECIES[8:]]
+    assert (table.columns, table.annotations["age"][9]) == (FEATURES, "9")
+    assert [note[-6:] for note in table.notes] == [t[-6:] for t in ("point: p7.", "sheet: p77.")]
+    for bad, cause in [(rows.replace("p7", "p8"), "'p8' in several rows"), (rows[["site"]], "None of its")]:
+        bad.to_csv(sheet, index=False)
+        with pytest.raises(ValueError, match=cause):
+            parse(text, metadata=sheet)
+    assert parse(BARE.to_csv(index=False), metadata=sheet).labels.tolist() == SPECIES
+
+
 def test_no_gene_of_a_short_wide_table_of_counts_is_lost(parse):
     counts = np.random.default_rng(0).poisson(8, (6, 3000))
     assert any(np.ptp(column) == 5 == len(set(column)) - 1 for column in counts.T)
@@ -188,7 +277,7 @@ def test_counts_are_features_and_a_column_of_classes_is_not(parse):
     counts = pd.DataFrame(np.random.default_rng(0).integers(0, 4, (30, 4)), columns=[*"abc", "target"])
     table = parse(counts.to_csv(index=False))
     assert (table.columns, table.labels.tolist()) == ([*"abc"], list(map(str, counts["target"])))
-    assert parse(counts.to_csv(index=False), label="b").columns == ["a", "c", "target"]
+    assert parse(counts.to_csv(index=False), label="b").columns == ["a", "c"]
 
 
 @pytest.mark.parametrize(
@@ -265,9 +354,9 @@ def test_any_cells_give_a_consistent_table_or_an_error_of_ours(rows, sep, transp
     from torchid.io.columns import from_frame
     from torchid.io.delimited import read_delimited
 
-    text = io.StringIO("".join(sep.join(row) + "\n" for row in rows))
+    text = "".join(sep.join(row) + "\n" for row in rows)
     try:
-        table = from_frame(*read_delimited(text, ReadOptions(transpose=transpose, label=label), []), [])
+        table = from_frame(*read_delimited(text, ReadOptions(transpose=transpose, label=label)))
     except pd.errors.ParserError:
         return
     except ValueError as error:
@@ -299,5 +388,5 @@ def test_any_cells_give_a_consistent_table_or_an_error_of_ours(rows, sep, transp
     ],
 )
 def test_public_data(data_dir, name, shape, label):
-    table = read(data_dir / name, ReadOptions())
+    table = read(data_dir / name)
     assert (table.values.shape, getattr(table.labels, "name", None)) == (shape, label)

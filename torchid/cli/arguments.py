@@ -62,7 +62,7 @@ def _add_input(add: Callable[..., object]) -> None:
     add("--header", action=BooleanOptionalAction, help="whether a first row of numbers names the columns")
     add("--sep", type=_separator, metavar="CHAR", help="the separator, or tab or space (default: found)")
     add("--decimal", choices=".,", metavar="MARK", help="the decimal mark, . or , (default: found)")
-    add("--encoding", type=_encoding, default="utf-8-sig", help="of a text file (default: UTF-8)")
+    add("--encoding", type=_encoding, help="of a text file (default: UTF-8)")
 
 
 def _add_analysis(add: Callable[..., object], parts: tuple[str, ...]) -> None:

@@ -2,14 +2,15 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from torchid.cli import output, terminal
 from torchid.cli.findings import explain
-from torchid.io import ReadOptions, read
+from torchid.io import read
 from torchid.progress import progress_bar
+
+_READ_OPTIONS = "label columns exclude transpose key sep decimal header missing encoding".split()  # noqa: SIM905
 
 
 def run(args: Namespace) -> int:
@@ -44,9 +45,7 @@ def run(args: Namespace) -> int:
 
 
 def _run_one(path: Path, folder: Path | None, args: Namespace) -> dict[str, Any]:
-    table = read(
-        path, ReadOptions(**{field.name: getattr(args, field.name) for field in fields(ReadOptions)})
-    )
+    table = read(path, **{name: vars(args)[name] for name in _READ_OPTIONS})
     # Imported after reading, so that a fault in the file shows without the wait for torch.
     from torchid.cli import fitting, preparation, summary
 

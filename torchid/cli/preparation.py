@@ -41,6 +41,7 @@ def prepare(table: Table, args: Namespace) -> Prepared:
             f"--root {args.root!r} is not a class of the labels: {listing(classes, 12) or 'none'}."
         )
     gaps = None
+    table = replace(table, values=table.values.toarray()) if hasattr(table.values, "toarray") else table
     if check_points(table.values, allow_nan=True, name="The array").sum().isnan():
         table = _without_empty(table)
         gaps = np.isnan(table.values) if np.isnan(table.values).any() else None
@@ -119,12 +120,9 @@ def _without_empty(table: Table) -> Table:
     if empty := table.rows[~rows].tolist():
         table.notes.append(f"Skipped {count(len(empty), 'row')} without any number: {listing(empty)}.")
     return replace(
-        table,
+        table.take(rows),
         values=table.values[np.ix_(rows, columns)],
         columns=np.compress(columns, table.columns).tolist(),
-        rows=table.rows[rows],
-        names=None if table.names is None else table.names[rows],
-        labels=None if table.labels is None else table.labels[rows],
         unused=table.unused | dict.fromkeys(np.compress(~columns, table.columns).tolist(), "empty"),
     )
 

@@ -1,6 +1,17 @@
-"""From a data file to a `Table`: its format, the layout of its text, and the role of each column."""
+"""From a data file to a `Table`, and from single-cell counts to principal components."""
 
-from torchid.io.formats import read
-from torchid.io.table import MAX_CLASSES, ReadOptions, Table, count, listing
+from torchid.io.counts import CountReduction, is_counts, reduce_counts
+from torchid.io.reading import FORMATS, read
+from torchid.io.table import MAX_CLASSES, Table, count, listing
 
-__all__ = ["MAX_CLASSES", "ReadOptions", "Table", "count", "listing", "read"]
+__all__ = [
+    "FORMATS",
+    "MAX_CLASSES",
+    "CountReduction",
+    "Table",
+    "count",
+    "is_counts",
+    "listing",
+    "read",
+    "reduce_counts",
+]

@@ -1,34 +1,48 @@
-"""The role of each column: a feature, the labels, the rows' names, or none."""
+"""The role of each column: a feature, the rows' names, or a description of the points."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from unicodedata import normalize
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
-from torchid.io.cells import parse_cells
-from torchid.io.table import MAX_CLASSES, ReadOptions, Table, count, listing
+from torchid.io.cells import as_text, parse_cells
+from torchid.io.table import ReadOptions, Table, count, listing
 
-_LABEL = re.compile(
-    r"(.*[ _.])?(label|class|target|cluster|group|species|category|type)(e?s)?( ?\(.*)?", re.I
+LABEL_NAME = re.compile(
+    r"(.*[ _.])?(label|class|target|cluster|group|species|category|(cell)?type)(e?s)?( ?\(.*)?", re.I
 )
-_IDENTIFIER = re.compile(r"(.*[ _.])?(id|idx|index)|row|#|Unnamed: \d+", re.I)
+_IDENTIFIER = re.compile(r"(.*[ _.])?(id|idx|index|no|nr)\.?|row|sample|subject|patient|#|Unnamed: \d+", re.I)
+_CLOCK = re.compile(
+    r"(time|step|frame|it|iter|iteration|epoch|time_?(step|stamp))([ _]?[(\[].*|_[munpf]?s)?", re.I
+)
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I)
+_COUNTER, _GROUPS = "a row counter or identifier", "the groups"
+# A clock advances by one step in at least this share of the rows, so its runs average five rows or more.
+_REGULAR_SHARE = 0.8
 
 
-def from_frame(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> Table:
-    """A table from cells of any type. The index holds the row numbers that errors give."""
+def from_frame(
+    frame: pd.DataFrame, options: ReadOptions, known: Mapping[str, str] = {}, naming: str | None = None
+) -> Table:
+    """A table from cells of any type. The index holds the row numbers that errors give.
+
+    ``known`` has the columns that the format says are no features, and ``naming`` the column of names.
+    """
+    notes = options.notes
     headed = any(name != "" for name in frame.columns)
     if headed and frame.columns[0] == "":
         frame = frame.set_axis(["index", *frame.columns[1:]], axis=1)
-    frame = frame.set_axis(_distinct_names(frame.columns), axis=1)
-    frame = _without_summary_rows(frame, notes)
+    frame = frame.set_axis(distinct_names(frame.columns), axis=1)
+    # Without a header, "total" and "mean" are likelier to be words of a vocabulary.
+    frame = _without_summary_rows(frame, notes) if headed else frame
     values, bad, numeric = _numbers(frame, options)
     if options.transpose:
-        frame = _transposed(frame, values, numeric, headed, notes)
+        frame = _transposed(frame, values, numeric & (frame.columns != naming), headed, notes)
         values, bad, numeric = _numbers(frame, options)
 
     columns = list(frame.columns)
@@ -44,110 +58,112 @@ def from_frame(frame: pd.DataFrame, options: ReadOptions, notes: list[str]) -> T
     rows = np.flatnonzero(has_number[~frame.index.isin(blank)])
     frame, values, bad = frame[has_number], values[has_number], bad[has_number]
 
-    wanted = _wanted(columns, options)
-    unused = {columns[i]: "not chosen" if numeric[i] else "text" for i in np.flatnonzero(~(wanted & numeric))}
+    unused = {columns[i]: "text" for i in np.flatnonzero(~numeric)}
+    if not options.columns:
+        unused |= {name: why for name, why in known.items() if name in columns}
+        unused |= _counter_roles(values, columns, unused)
     unused |= {columns[i]: "empty" for i in np.flatnonzero(empty)}
-    # A trailing separator makes a last column that nobody meant.
-    last = columns[-1:] if empty[-1] and columns[-1] == str(len(columns)) else []
-    table = _assemble(values, columns, unused, frame.drop(columns=last), options, notes, rows)
-    table.unused = {name: why for name, why in table.unused.items() if name not in last}
+    table = _assemble(values, columns, unused, frame, options, rows)
+    if empty[-1] and columns[-1] == str(len(columns)):
+        # A trailing separator makes a last column that nobody meant.
+        del table.unused[columns[-1]]
     _refuse_bad_cell(frame, (bad | np.isinf(values)) & np.isin(columns, table.columns))
     return table
 
 
 def from_array(
-    values: np.ndarray,
+    values: Any,
     columns: list[str] | None,
     extras: pd.DataFrame,
     options: ReadOptions,
-    notes: list[str],
+    known: Mapping[int, str] | None = None,
 ) -> Table:
-    """A table from a matrix, and the ``extras`` that the file has beside it for each point."""
-    if values.ndim not in (1, 2) or values.size == 0 or values.dtype.kind not in "biuf":
+    """A table from a dense or sparse matrix, and the ``extras`` that the file has beside it for each point.
+
+    A format that says which columns are no features gives them in ``known``; otherwise counters are sought.
+    """
+    if values.ndim not in (1, 2) or 0 in values.shape or values.dtype.kind not in "biuf":
         raise ValueError(
             f"The array must hold real numbers in the shape (points, features); it holds {values.dtype} "
             f"in the shape {values.shape}."
         )
-    values = values.reshape(len(values), -1)
+    values = values.reshape(values.shape[0], -1)
     if options.transpose:
-        values, columns = values.T, None
-    columns = _distinct_names(columns or [""] * values.shape[1])
-    extras = extras if len(extras) == len(values) else pd.DataFrame(index=range(len(values)))
-    unused = dict.fromkeys(np.compress(~_wanted(columns, options), columns).tolist(), "not chosen")
-    return _assemble(values, columns, unused, extras, options, notes, np.arange(len(values)))
+        values, columns, extras = values.T, None, extras if len(extras) == values.shape[1] else pd.DataFrame()
+    sparse, rows = scipy.sparse.issparse(values), np.arange(values.shape[0])
+    columns = distinct_names(columns or [""] * values.shape[1])
+    unused = {columns[i]: why for i, why in (known or {}).items()}
+    if known is None and not (sparse or options.columns):
+        unused = _counter_roles(values, columns, unused)
+    extras = (
+        extras.set_axis(distinct_names(extras.columns), axis=1) if len(extras) else pd.DataFrame(index=rows)
+    )
+    return _assemble(
+        scipy.sparse.csr_array(values) if sparse else values, columns, unused, extras, options, rows
+    )
 
 
 def _assemble(
-    values: np.ndarray,
+    values: Any,
     columns: list[str],
     unused: dict[str, str],
     cells: pd.DataFrame,
     options: ReadOptions,
-    notes: list[str],
     rows: np.ndarray,
 ) -> Table:
-    """Take the labels and the names from ``cells`` or ``values``; the columns left are the features."""
-    position = {name: i for i, name in enumerate(columns)}
-
-    def text(name: str) -> pd.Series:
-        column = cells[name] if name in cells else pd.Series(values[:, position[name]])
-        codes, distinct = pd.factorize(column)
-        spelled = [f"{cell:.15g}" if isinstance(cell, float) else str(cell).strip() for cell in distinct]
-        # The code of a missing cell, -1, points at the None added here.
-        words = np.array([*(normalize("NFC", cell) or None for cell in spelled), None], dtype=object)
-        return pd.Series(words[codes], dtype=object, name=name)
-
+    """Split the columns into features and annotations. ``cells`` has those that the file holds as cells."""
+    position, cells = {name: i for i, name in enumerate(columns)}, cells.reset_index(drop=True)
+    unused = dict.fromkeys(np.compress(~_wanted(columns, options), columns).tolist(), "not chosen") | unused
     if not options.columns:
-        counters = [name for name in _counters(values, columns) if name not in unused]
-        if len(counters) + len(unused) < len(columns):
-            unused = dict.fromkeys(counters, "a row counter or identifier") | unused
-    spare = [name for name in cells if name not in position or unused.get(name) == "text"]
-    spare += [name for name, why in unused.items() if why.endswith("identifier")]
-
-    def classes(name: str) -> bool:
-        column = cells[name]
-        whole = column.dtype.kind != "f" or bool((column.dropna() % 1 == 0).all())
-        return whole and 1 < column.nunique() <= min(MAX_CLASSES, len(column) / 2)
-
-    label = options.label and _find(
-        options.label, [*columns, *(name for name in cells if name not in position)]
-    )
-    if not label:
-        by_name = [
-            name for name in cells if _LABEL.fullmatch(name) and (name in spare or not options.columns)
-        ]
-        label = next((name for name in by_name + spare if name in cells and classes(name)), None)
-    names = next(
-        (text(name) for name in spare if name != label and text(name).nunique() > len(rows) / 2), None
-    )
-    if label in position:
-        unused[label] = "the labels"
-    if names is not None and unused.get(str(names.name)) == "text":
-        unused[str(names.name)] = "row names"
+        named = [name for name in cells if name in position and LABEL_NAME.fullmatch(name)]
+        unused = dict.fromkeys(named, "named like labels") | unused
+    # A label that is neither of these may be in the sample sheet.
+    label = options.label
+    if label is not None and label not in cells and label.isdecimal() and label not in position:
+        label = find_column(label, columns)
+    roles = {options.groups: _GROUPS, label: "the labels"}
+    unused |= {name: role for name, role in roles.items() if name is not None and name in position}
 
     features = [name for name in columns if name not in unused]
     if not features:
         raise ValueError(f"No numeric column is left to analyse, of {listing(columns)}.")
-    chosen = values[:, [position[name] for name in features]] if len(features) < len(columns) else values
-    labels = text(label) if label else None
-    return Table(chosen, features, rows, names, labels, unused, notes + _spelling_notes(labels))
+    described = {name: column for name, column in cells.items() if name not in position or name in unused}
+    for name in (
+        name for name, why in unused.items() if why in (_COUNTER, _GROUPS, "the labels") and name not in cells
+    ):
+        column = values[:, [position[name]]]
+        described[name] = pd.Series((column.toarray() if scipy.sparse.issparse(column) else column).ravel())
+    annotations = pd.DataFrame(
+        {x: described[x] for x in described if unused.get(str(x)) != "empty"}, cells.index
+    )
 
+    def naming(name: str) -> bool:
+        words = unused.get(name, "text") == "text" and annotations[name].dtype.kind != "f"
+        spare = name != label and not LABEL_NAME.fullmatch(name) and (words or unused.get(name) == _COUNTER)
+        return spare and annotations[name].nunique() > len(rows) / 2
 
-def _spelling_notes(labels: pd.Series | None) -> list[str]:
-    """Classes such as "Elm" and "elm." may be one, but "Sox2" and "SOX2" two: tell, and never merge."""
-    classes = pd.Series([] if labels is None else labels.dropna().unique(), dtype=object)
-    alike = classes[
-        classes.map(lambda name: normalize("NFKC", name).casefold().rstrip(".")).duplicated(False)
-    ]
-    return [f"These labels are spelled alike, but count as different: {listing(list(alike))}."] * (
-        len(alike) > 0
+    # Words name a point better than its number does.
+    names = next(
+        filter(naming, sorted(annotations, key=lambda name: annotations[name].dtype.kind != "O")), None
+    )
+    if names is not None and unused.get(names) == "text":
+        unused[names] = "row names"
+    return Table(
+        values[:, [position[name] for name in features]] if len(features) < len(columns) else values,
+        features,
+        rows,
+        annotations,
+        None if names is None else as_text(annotations[names]),
+        as_text(annotations[label]) if label in annotations else None,
+        {name: unused[name] for name in columns if name in unused},
+        options.notes,
     )
 
 
 def _numbers(frame: pd.DataFrame, options: ReadOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`parse_cells` for a frame of which some columns are numbers already."""
     kinds = [dtype.kind for dtype in frame.dtypes]
-    numeric = np.isin(kinds, list("iuf"))
+    numeric = np.isin(kinds, list("biuf"))
     text = np.flatnonzero(~numeric)
     values, bad = np.empty(frame.shape), np.zeros(frame.shape, bool)
     values[:, numeric] = frame.loc[:, numeric].to_numpy(np.float64, na_value=np.nan)
@@ -194,18 +210,39 @@ def _transposed(
     turned = turned.set_axis(list(frame[naming[0]]) if naming else [""] * len(frame), axis=1)
     if headed:
         turned.insert(0, "index", turned.index, allow_duplicates=True)
-    return turned.set_axis(_distinct_names(turned.columns), axis=1)
+    return turned.set_axis(distinct_names(turned.columns), axis=1)
+
+
+def _counter_roles(values: np.ndarray, columns: list[str], unused: dict[str, str]) -> dict[str, str]:
+    """The counters, unless nothing else would be left."""
+    counters = [name for name in _counters(values, columns) if name not in unused]
+    return dict.fromkeys(counters, _COUNTER) if len(counters) + len(unused) < len(columns) else {}
 
 
 def _counters(values: np.ndarray, columns: list[str]) -> list[str]:
-    """The columns that number the rows instead of measuring them."""
-    head = np.sort(values[:20].astype(np.float64), 0)
-    plausible = ((head == head.round()) | np.isnan(head)).all(0) & (head[1:] != head[:-1]).all(0)
+    """The columns that number or time the rows instead of measuring them."""
+    head = values[:20].astype(np.float64)
+    whole = (head == head.round()).all(0) & np.isfinite(head).all(0)
+    distinct = (np.diff(np.sort(np.nan_to_num(head), 0), axis=0) != 0).all(0)
+    # The coordinates of a grid also count and restart, but they come two or more together.
+    alone = whole.sum() == 1
+    clocks = [(whole[i] and alone) or bool(_CLOCK.fullmatch(name)) for i, name in enumerate(columns)]
     return [
         name
         for i, name in enumerate(columns)
-        if (plausible[i] or name == "index") and _is_counter(values[:, i].astype(np.float64), name, i == 0)
+        if (clocks[i] and _is_clock(values[:, i].astype(np.float64)))
+        or (
+            ((whole[i] and distinct[i]) or name == "index")
+            and _is_counter(values[:, i].astype(np.float64), name, i == 0)
+        )
     ]
+
+
+def _is_clock(column: np.ndarray) -> bool:
+    """Whether the column rises by one fixed step, apart from restarts."""
+    steps = np.diff(column)
+    step = np.median(steps) if len(steps) >= 10 else 0
+    return bool(step > 0 and np.isclose(steps, step, rtol=0.01, atol=0).mean() >= _REGULAR_SHARE)
 
 
 def _is_counter(column: np.ndarray, name: str, first: bool) -> bool:
@@ -217,11 +254,10 @@ def _is_counter(column: np.ndarray, name: str, first: bool) -> bool:
         # The index of frames that were joined repeats itself.
         return name == "index" or bool(steps.all())
     # Among thousands of short columns of counts, a few run consecutively by chance.
-    consecutive = (steps == 1).all() and (first or len(column) >= 20)
-    return bool(consecutive or (first and len(column) >= 10 and (np.diff(column) > 0).all()))
+    return bool((steps == 1).all() and (first or len(column) >= 20))
 
 
-def _distinct_names(names: Sequence[object] | pd.Index) -> list[str]:
+def distinct_names(names: Sequence[object] | pd.Index) -> list[str]:
     """Names as text. A column without one goes by its position from 1, and a repeat gets a suffix."""
     distinct: dict[str, None] = {}
     repeats: Counter[str] = Counter()
@@ -234,7 +270,7 @@ def _distinct_names(names: Sequence[object] | pd.Index) -> list[str]:
     return list(distinct)
 
 
-def _find(name: str, columns: list[str]) -> str:
+def find_column(name: str, columns: list[str]) -> str:
     """The column with this name, or at this position from 1."""
     if name in columns:
         return name
@@ -252,7 +288,7 @@ def _select(patterns: Sequence[str], columns: list[str]) -> np.ndarray:
             continue
         first, colon, last = (pattern, "", "") if pattern in columns else pattern.partition(":")
         ends = (first or columns[0], last or columns[-1]) if colon else (first, first)
-        low, high = sorted(columns.index(_find(end, columns)) for end in ends)
+        low, high = sorted(columns.index(find_column(end, columns)) for end in ends)
         chosen[low : high + 1] = True
     return chosen
 

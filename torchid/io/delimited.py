@@ -1,21 +1,22 @@
 """Delimited text. Its first lines give the separator, the decimal mark and the header; pandas reads it."""
 
 import csv
+import io
 import re
 import warnings
 from collections import Counter
 from dataclasses import replace
-from itertools import islice, pairwise
-from typing import IO
+from itertools import pairwise
 
 import pandas as pd
 
 from torchid.io.cells import NUMBER, QUANTITY, gap_marks
 from torchid.io.table import ReadOptions, count
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _FEWEST_LINES = 200, 20
 _SAMPLE_CHARACTERS = 200_000
 _SPACE = " "
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _INTEGER = re.compile(r"[-+]?\d+")
 
@@ -23,31 +24,29 @@ Rows = dict[int, list[str]]
 """The cells of the sampled rows that have any, by position in the file."""
 
 
-def read_delimited(file: IO[str], options: ReadOptions, notes: list[str]) -> tuple[pd.DataFrame, ReadOptions]:
+def read_delimited(text: str, options: ReadOptions) -> tuple[pd.DataFrame, ReadOptions]:
     """The cells under the header, indexed by their row in the file, and the options with the decimal mark.
 
     Columns that pandas could not read as numbers hold the file's text.
     """
-    lines = file.readlines(_SAMPLE_CHARACTERS)[:_SAMPLE_LINES]
-    lines += islice(file, max(0, 20 - len(lines)))
-    if any("\0" in line for line in lines):
-        raise ValueError("The file is not text in UTF-8. If it is text, name its encoding with --encoding.")
+    lines = _first_lines(text)
     sep = options.sep or max(["\t", ";", ",", "|", _SPACE], key=lambda sep: _fit(lines, sep))
-    rows = _split(lines, sep)
+    if '"' in text:
+        text = "".join(_without_stray_quotes(_LINE.findall(text), sep))
+    rows = _split(_first_lines(text), sep)
     if not rows:
         raise ValueError("The file is empty.")
-    start, names, numeric = _layout(rows, options, notes)
+    start, names, numeric = _layout(rows, options)
     body = [row for at, row in rows.items() if at >= start]
     options = replace(options, decimal=options.decimal or _decimal_mark(body, numeric, sep))
 
     width = max(len(names), *map(len, body), 0) + 1
-    text = [i for i in range(width) if i not in numeric or names[i] == options.label]
+    words = [i for i in range(width) if i not in numeric or names[i] == options.label]
     # Spaces can't hold an empty cell, so there one marks a short row, and must stay visible.
     gaps = [mark for mark in gap_marks(options) if mark or sep != _SPACE]
-    file.seek(0)
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         frame = pd.read_csv(
-            file,
+            io.BytesIO(text.encode(errors="replace")),
             sep=r"\s+" if sep == _SPACE else sep,
             decimal=options.decimal or ".",
             header=None,
@@ -55,18 +54,54 @@ def read_delimited(file: IO[str], options: ReadOptions, notes: list[str]) -> tup
             skiprows=start,
             skip_blank_lines=False,
             skipinitialspace=True,
-            converters=dict.fromkeys(text, str.strip),
+            converters=dict.fromkeys(words, str.strip),
             keep_default_na=False,
-            na_values=dict.fromkeys(numeric.difference(text), gaps),
+            na_values=dict.fromkeys(numeric.difference(words), gaps),
         )
     frame.index = pd.RangeIndex(start + 1, start + 1 + len(frame))
     _check_widths(frame, len(names), sep)
     return frame.iloc[:, : len(names)].set_axis(names, axis=1), options
 
 
+def _first_lines(text: str) -> list[str]:
+    """Enough lines to show the layout. Empty ones don't count."""
+    lines, filled = [], 0
+    for line in _LINE.finditer(text):
+        lines.append(line[0])
+        filled += bool(line[0].strip())
+        if filled >= (_FEWEST_LINES if line.end() > _SAMPLE_CHARACTERS else _SAMPLE_LINES):
+            break
+    return lines
+
+
+def _without_stray_quotes(lines: list[str], sep: str) -> list[str]:
+    """Make text of a quotation mark that would open a cell of several lines, where each is a whole row."""
+
+    def cells(line: str) -> list[str]:
+        return line.strip(" \t\n").split(sep) if sep == _SPACE else line.rstrip("\n").split(sep)
+
+    def shape(line: str) -> tuple[int, bool]:
+        filled = [cell for cell in cells(line) if cell or sep != _SPACE]
+        return len(filled), 2 * sum(bool(NUMBER.fullmatch(cell.strip())) for cell in filled) >= len(
+            filled
+        ) > 1
+
+    lines, inside = list(lines), False
+    for at, line in enumerate(lines):
+        if line.count('"') % 2 == 0:
+            continue
+        other = lines[at + 1] if at + 1 < len(lines) and lines[at + 1].strip() else lines[at - 1]
+        if not inside and shape(line)[1] and shape(line) == shape(other):
+            quoted = ('"{}"'.format(cell.replace('"', '""')) if '"' in cell else cell for cell in cells(line))
+            lines[at] = sep.join(quoted) + "\n"
+        else:
+            inside = not inside
+    return lines
+
+
 def _split(lines: list[str], sep: str) -> Rows:
     # numpy.savetxt writes its header as a comment.
-    lines = [line.removeprefix("# ") for line in lines]
+    lines = [re.sub(r"^# +(?![-\d.])", "", line) for line in lines]
     if sep == _SPACE:
         lines = [line.replace("\t", _SPACE).strip() + "\n" for line in lines]
     rows = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=sep, skipinitialspace=True))
@@ -76,7 +111,7 @@ def _split(lines: list[str], sep: str) -> Rows:
 def _fit(lines: list[str], sep: str) -> float:
     """How many characters of the rows that ``sep`` splits end up in numbers."""
     try:
-        rows = [row for row in _split(lines, sep).values() if len(row) > 1]
+        rows = [row for row in _split(_without_stray_quotes(lines, sep), sep).values() if len(row) > 1]
     except csv.Error:  # A wide row is one cell too long for the csv module under the wrong separator.
         return -1
     score = sum(len(cell) for row in rows for cell in row if NUMBER.fullmatch(cell))
@@ -90,7 +125,7 @@ def _filled_width(row: list[str]) -> int:
     return max(i for i, cell in enumerate(row) if cell) + 1
 
 
-def _layout(rows: Rows, options: ReadOptions, notes: list[str]) -> tuple[int, list[str], set[int]]:
+def _layout(rows: Rows, options: ReadOptions) -> tuple[int, list[str], set[int]]:
     """Where the data start, the columns' names (empty if they have none), and which look numeric."""
     gaps = set(gap_marks(options))
     numbers = {at: {i for i, cell in enumerate(row) if QUANTITY.fullmatch(cell)} for at, row in rows.items()}
@@ -113,12 +148,14 @@ def _layout(rows: Rows, options: ReadOptions, notes: list[str]) -> tuple[int, li
         below = [rows[at] for at in data if at > first]
         if options.header or _is_numeric_header(rows[first], below, numeric):
             header = first
-            notes.append(f"Row {first + 1} was read as the header. If it holds data, pass --no-header.")
+            options.notes.append(
+                f"Row {first + 1} was read as the header. If it holds data, pass --no-header."
+            )
     # Rows with many gaps may come before the first full one.
     sparse = (at for at in above if at > (-1 if header is None else header) and len(rows[at]) >= width)
     start = next((at for at in sparse if numbers[at] and not words(at)), first + (header == first))
     if skipped := [at for at in above if at < start and at != header]:
-        notes.append(
+        options.notes.append(
             f"Skipped {count(len(skipped), 'row')} above the data, starting {rows[skipped[0]][0]!r}."
         )
 
