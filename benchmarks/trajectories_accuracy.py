@@ -19,7 +19,7 @@ LEVEL = 0.05
 
 
 def expression(rng, n_cells=1000, n_genes=600, changing=0.3, strength=1.0, forked=True):
-    """Each cell's time and lineage; the genes' means; and their kinds: 0 constant, 1 timed, 2 on one branch."""
+    """The cells' times and lineages; the genes' means, and kinds: 0 constant, 1 timed, 2 on one branch."""
     time, lineage = rng.random((n_cells, 1)), rng.integers(1 + forked, size=(n_cells, 1))
     kind = (rng.random(n_genes) < changing) * rng.integers(1, 2 + forked, size=n_genes)
     centre, side = rng.random(n_genes), rng.integers(2, size=n_genes)
@@ -84,7 +84,9 @@ def nulls(n_seeds=10):
             # Odd seeds fit the genes themselves, and even ones their principal components.
             X = values if seed % 2 and noise is not counts else PCA(20, random_state=0).fit_transform(values)
             tree = torchid.PrincipalTree().fit(X)
-            root = tree.leaves_[np.argmin([time[np.argsort(tree.pseudotime(X, x))[:30]].mean() for x in tree.leaves_])]
+            root = tree.leaves_[
+                np.argmin([time[np.argsort(tree.pseudotime(X, x))[:30]].mean() for x in tree.leaves_])
+            ]
             found = tree.trends(X, values, root).table
             plain = outcome(plain_q_values(values, tree.pseudotime(X, root)), kind > 0)
             rows.append([*outcome(found.q_value, kind > 0), *outcome(found.branch_q_value, kind > 1), *plain])
@@ -107,7 +109,9 @@ def worm(n_seeds=5):
         found = tree.trends(X, scipy.sparse.csr_array(values), tree.leaves_[0]).table
         plain = plain_q_values(values, tree.pseudotime(X, tree.leaves_[0]))
         rows.append([x for q in (found.q_value, found.branch_q_value, plain) for x in outcome(q, real)])
-    names = pd.MultiIndex.from_product([["changes", "branches", "plain F test"], ["false share", "real found"]])
+    names = pd.MultiIndex.from_product(
+        [["changes", "branches", "plain F test"], ["false share", "real found"]]
+    )
     print(pd.DataFrame(rows, columns=names).mean().round(3).to_string())
 
 
@@ -121,9 +125,15 @@ def fates(n_seeds=10):
         tree = torchid.PrincipalTree().fit(X)
         root = tree.roots(X, time < 0.1)
         first = [name[0] == "0" for name in tree.lineages(root, X, lineage)]
-        rows.append(pd.DataFrame({"stated": tree.fate_probabilities(X, root)[:, first].sum(1), "true": lineage == 0}))
+        rows.append(
+            pd.DataFrame({"stated": tree.fate_probabilities(X, root)[:, first].sum(1), "true": lineage == 0})
+        )
     rows = pd.concat(rows)
-    print(rows.groupby(pd.cut(rows.stated, [-1, 0.05, 0.3, 0.6, 0.8, 0.95, 2]), observed=True).agg(["mean", "size"]))
+    print(
+        rows.groupby(pd.cut(rows.stated, [-1, 0.05, 0.3, 0.6, 0.8, 0.95, 2]), observed=True).agg(
+            ["mean", "size"]
+        )
+    )
 
 
 if __name__ == "__main__":

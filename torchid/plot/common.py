@@ -4,7 +4,10 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 import torch
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
@@ -61,3 +64,30 @@ def class_legend(ax: Any, classes: list[Any], colors: np.ndarray) -> None:
 def halo(width: float) -> list[Any]:
     """Path effects that set a line or text off from what lies under it."""
     return [withStroke(linewidth=width, foreground="white")]
+
+
+def quantities(labels: ArrayLike | None) -> np.ndarray | None:
+    """The labels as floats, with NaN for what is not finite, if they are amounts rather than classes.
+
+    Amounts are numbers with more distinct values than a legend holds, or than it tells apart if any is a
+    fraction.
+    """
+    if labels is None or np.ndim(labels) != 1:
+        return None
+    values = pd.Series(to_numpy(labels) if isinstance(labels, torch.Tensor) else labels).infer_objects()
+    if not pd.api.types.is_numeric_dtype(values):
+        return None
+    numbers = values.to_numpy(np.float64, na_value=np.nan)
+    distinct = np.unique(numbers[np.isfinite(numbers)])
+    many = len(distinct) > (DISTINCT_COLORS if (distinct % 1).any() else _MOST_COLORS)
+    return np.where(np.isfinite(numbers), numbers, np.nan) if many else None
+
+
+def color_bar(ax: Any, values: np.ndarray, labels: ArrayLike, n_points: int) -> Any:
+    """Add a colour bar for the `quantities` of some labels, and return the function that gives colours."""
+    if len(values) != n_points:
+        raise ValueError(f"labels must have shape ({n_points},); got {values.shape}.")
+    colors = mpl.colormaps["viridis"].with_extremes(bad=_NO_CLASS)
+    scale = ScalarMappable(Normalize(np.nanmin(values), np.nanmax(values)), colors)
+    ax.figure.colorbar(scale, ax=ax, label=literal(getattr(labels, "name", None) or ""), shrink=0.6)
+    return scale.to_rgba

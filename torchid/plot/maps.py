@@ -35,7 +35,7 @@ def flat_map(
     X : array-like of shape (points, features), optional
         The rows to draw.
     labels : array-like of shape (points,), optional
-        Each row's class.
+        Each row's class, or a quantity, which gets a colour bar.
     color : str, int, callable or array-like, optional
         ``"density"``; ``"classes"``, from the labels; a feature's number or name; a function of
         ``(points, features)`` positions; or one value for each row of ``X``.
@@ -97,7 +97,7 @@ def net(emap: ElasticMap, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
     X : array-like of shape (points, features)
         The data, with NaN for missing values.
     labels : array-like of shape (points,), optional
-        Each row's class.
+        Each row's class, or a quantity, which gets a colour bar.
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
 

@@ -3,23 +3,42 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import LineCollection, PatchCollection
+import pandas as pd
+from matplotlib.collections import PatchCollection
 from matplotlib.patches import Wedge
 from scipy.spatial.distance import pdist
 
 from torchid.inputs import ArrayLike
-from torchid.plot.common import DISTINCT_COLORS, axes, class_codes, class_legend, halo, literal, to_numpy
+from torchid.plot.common import (
+    DISTINCT_COLORS,
+    axes,
+    class_codes,
+    class_legend,
+    color_bar,
+    halo,
+    literal,
+    quantities,
+    to_numpy,
+)
+from torchid.plot.elastic import draw_graph, draw_lineages
 
 _INK = "0.35"
 _NAMED_SHARE = 0.2
 _FONT_POINTS, _LONGEST_NAME = 7, 24
 
 
-def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any = None) -> Any:
+def metro_map(
+    graph: Any,
+    X: ArrayLike,
+    labels: ArrayLike | None = None,
+    ax: Any = None,
+    *,
+    root: ArrayLike | None = None,
+) -> Any:
     """Draw a fitted graph flat. Each node is a pie of the labels of the rows of ``X`` nearest to it.
 
     Areas are proportional to the numbers of rows, on the largest scale at which no two pies touch. With more
-    than ten classes, the main ones of each pie are named beside it.
+    than ten classes, the main ones of each pie are named beside it. A quantity colours each node by its mean.
 
     Parameters
     ----------
@@ -28,9 +47,12 @@ def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
     X : array-like of shape (points, features)
         The data, with NaN for missing values.
     labels : array-like of shape (points,), optional
-        Each row's class.
+        Each row's class, or a quantity, which gets a colour bar.
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
+    root : int or list of int, optional
+        Where time starts. It adds the root, the direction and number of each branch, and the lineages'
+        names.
 
     Returns
     -------
@@ -49,22 +71,27 @@ def metro_map(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: Any
     """
     flat, edges = to_numpy(graph.metro_layout()), to_numpy(graph.edges_)
     owners = to_numpy(graph.nearest_node(X))
-    classes, codes, colors = class_codes(labels, len(owners))
+    ax, values = axes(ax, (10, 8)), quantities(labels)
+    classes, codes, colors = class_codes(labels if values is None else None, len(owners))
     # The last column, index -1, counts the rows without a class.
     counts = np.zeros((len(flat), len(classes) + 1))
     np.add.at(counts, (owners, codes), 1)
-    radii = _radii(flat, counts.sum(1))
+    radii, (nodes, kinds) = _radii(flat, counts.sum(1)), counts.nonzero()
+    fills = colors[kinds]
+    if values is not None:
+        fills = color_bar(ax, values, labels, len(owners))(
+            pd.Series(values).groupby(owners).mean().to_numpy()
+        )
 
-    ax = axes(ax, (10, 8))
-    ax.add_collection(LineCollection(flat[edges], colors=_INK, linewidths=2, zorder=1))
-    ax.scatter(*flat.T, s=9, color=_INK, zorder=1)
+    draw_graph(ax, graph, flat, _INK, 1)
     angles = 360 * np.c_[np.zeros(len(flat)), counts.cumsum(1)] / counts.sum(1, keepdims=True).clip(1)
-    nodes, kinds = counts.nonzero()
     slices = [Wedge(flat[i], radii[i], *angles[i, j : j + 2]) for i, j in zip(nodes, kinds, strict=True)]
-    ax.add_collection(PatchCollection(slices, facecolors=colors[kinds], linewidths=0, zorder=2))
+    ax.add_collection(PatchCollection(slices, facecolors=fills, linewidths=0, zorder=2))
+    if root is not None:
+        draw_lineages(ax, graph, flat, root, X, labels)
     ax.set_aspect("equal")
     ax.set_axis_off()
-    ax.margins(0.1 if len(classes) > DISTINCT_COLORS else 0.02)
+    ax.margins(0.14 if len(classes) > DISTINCT_COLORS or root is not None else 0.02)
     class_legend(ax, classes, colors)
     if len(classes) > DISTINCT_COLORS:
         main = [

@@ -182,7 +182,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
                 return problem.relax(nodes, self.tol, self.max_iter, self.progress if last else False)
             return problem.descend(nodes, self.tol, self.max_iter, batch_size, generator)
 
-        for moduli, reach in _path(self._stages(levels[0]), radius, cloud.fence):
+        for moduli, reach in _path(self._stages(levels[0]), radius):
             nodes = minimize(levels[0], moduli, reach, nodes).nodes
         if self.trimming_radius == "auto":
             radius = max(radius, inlier_radius(cells, nodes))
@@ -275,7 +275,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         return tags
 
 
-def _path(stages: list[Moduli], radius: float, fence: float) -> list[tuple[Moduli, float]]:
+def _path(stages: list[Moduli], radius: float) -> list[tuple[Moduli, float]]:
     """The moduli and the trimming radius of each stage.
 
     A trimmed map can't feel distant points, so it first finds all the data but the far-out rows. It narrows
@@ -284,5 +284,5 @@ def _path(stages: list[Moduli], radius: float, fence: float) -> list[tuple[Modul
     if radius == math.inf:
         return [(stage, radius) for stage in stages]
     narrowing = [(stages[-2:][0], radius * factor) for factor in _NARROWING]
-    opening = [(stage, max(radius, fence)) for stage in stages[:-2] or stages[:1]]
+    opening = [(stage, math.inf) for stage in stages[:-2] or stages[:1]]
     return [*opening, *narrowing, (stages[-1], radius)]

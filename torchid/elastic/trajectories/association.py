@@ -52,7 +52,9 @@ class Placement:
         if not self.whole:
 
             def scatter(vectors: Tensor | None) -> Tensor:
-                return (points.mT @ (points if vectors is None else points @ vectors.to(points))).cpu().double()
+                return (
+                    (points.mT @ (points if vectors is None else points @ vectors.to(points))).cpu().double()
+                )
 
             axes = leading_axes(scatter, n_features, _COMPONENTS)[1].mT.to(points)
             points, residuals = points @ axes, residuals @ axes
@@ -74,7 +76,7 @@ class Placement:
         self.influence = (1 - max(inflation, 1) ** -0.5) ** 2
 
     def adjusted(self, functions: np.ndarray, rows: np.ndarray, strata: np.ndarray) -> np.ndarray:
-        """``(rows, k)`` functions that are centred within ``strata``, less what the points' noise gave them."""
+        """``(rows, k)`` functions, centred within ``strata``, less what the points' noise gave them."""
         points, residuals = (_centred(values[rows], strata) for values in (self.points, self.residuals))
         squares, axes = np.linalg.eigh(points.T @ points)
         kept = squares > ROUNDING * squares[-1]

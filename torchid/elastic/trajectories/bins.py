@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -26,7 +25,7 @@ ROUNDING = 1e-12
 
 
 class Bins:
-    """The bins of rows at a ``position`` on an ``edge`` and at some ``times``, on a graph of such ``lengths``.
+    """The bins of rows at a ``position`` on an ``edge``, at some ``times``, on edges of such ``lengths``.
 
     ``of_row`` is each row's bin. ``sizes``, ``edge``, ``level`` and ``times`` describe the bins. A function
     is given by its values at the ends of the segments: ``hats`` takes those to its ``(bins,)`` values, and
@@ -34,7 +33,12 @@ class Bins:
     """
 
     def __init__(
-        self, edges: np.ndarray, lengths: np.ndarray, edge: np.ndarray, position: np.ndarray, times: np.ndarray
+        self,
+        edges: np.ndarray,
+        lengths: np.ndarray,
+        edge: np.ndarray,
+        position: np.ndarray,
+        times: np.ndarray,
     ) -> None:
         self.span = float(np.ptp(times))
         if not self.span:

@@ -120,13 +120,17 @@ class TrajectoryMixin:
         fates = skeleton.nodes.new_tensor(edge_fates(path_edges(self._paths(root), edges), edges, masses))
         steps = fates.new_tensor((np.arange(_KERNELS) + 0.5) / _KERNELS)[:, None, None]
         centre, unit = skeleton.nodes.mean(0), float(skeleton.lengths.mean())
-        kernels = ((skeleton.nodes[skeleton.ends[:, 0]] + steps * skeleton.spans - centre) / unit).flatten(0, 1)
+        kernels = ((skeleton.nodes[skeleton.ends[:, 0]] + steps * skeleton.spans - centre) / unit).flatten(
+            0, 1
+        )
         variance = max(self.mse_ / unit**2 / points.shape[1], 1e-12)
         priors, fates = fates.new_tensor(np.log(masses)).repeat(_KERNELS), fates.repeat(_KERNELS, 1)
         parts = []
         for part in chunks(len(points), 24 * (len(kernels) + points.shape[1]), fates.device):
             offsets = (points[part].to(fates) - centre) / unit
-            scores = closeness(widen(offsets, bool(offsets.isnan().any())), kernels).mT / (2 * variance) + priors
+            scores = (
+                closeness(widen(offsets, bool(offsets.isnan().any())), kernels).mT / (2 * variance) + priors
+            )
             found = scores.softmax(1) @ fates
             reached = fates.any(1)[scores.argmax(1), None]
             parts.append(torch.where(reached, found / found.sum(1, keepdim=True), 0.0))

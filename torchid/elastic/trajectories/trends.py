@@ -204,7 +204,7 @@ def fit_trends(
     routes: dict[str, list[int]],
     placement: Placement,
 ) -> Trends:
-    """The `Trends` of the ``rows`` of ``values``, along lineages that take these ``routes`` over the edges."""
+    """The `Trends` of the ``rows`` of ``values``, along lineages with these ``routes`` of edges."""
     sample = values[:, :: -(-len(names) // _CALIBRATION_FEATURES)]
     placement.calibrate(partial(binned_sums, sample, rows, bins))
     one, smoother = np.zeros_like(bins.level), _Smoother(bins)
