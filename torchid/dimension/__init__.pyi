@@ -23,7 +23,7 @@ from .estimators.spectra import (
     ParticipationRatio as ParticipationRatio,
 )
 from .estimators.twonn import TwoNN as TwoNN
-from .intervals import pooled_design as pooled_design
+from .intervals import gamma_interval as gamma_interval, pooled_design as pooled_design
 from .local import pointwise as pointwise
 from .reference import Reference as Reference
 from .scales import Scales as Scales

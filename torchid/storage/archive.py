@@ -23,7 +23,16 @@ from torchid.storage.migration import PRIVATE_IN_VERSION_1, from_version_1
 FORMAT_VERSION = 2
 _MANIFEST = "torchid.json"
 # A saved class is named by its part, and is exported by one of these packages of it.
-_PACKAGES = ("neighbors", "dimension", "mixture", "elastic.maps", "elastic.graphs", "io", "nn")
+_PACKAGES = (
+    "neighbors",
+    "dimension",
+    "mixture",
+    "elastic.maps",
+    "elastic.graphs",
+    "elastic.trajectories",
+    "io",
+    "nn",
+)
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator)
 
 
