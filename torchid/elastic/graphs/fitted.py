@@ -20,6 +20,7 @@ from torchid.elastic.fitting import Problem
 from torchid.elastic.graphs import edits
 from torchid.elastic.graphs.metro import metro_layout
 from torchid.elastic.graphs.structure import Places, Skeleton, adjacency, branches, degrees
+from torchid.elastic.trajectories import TrajectoryMixin
 from torchid.inputs import ArrayLike, Output, as_tensor, check_count, check_number, float_type
 from torchid.progress import progress_bar
 from torchid.sampling import Seed, make_generator
@@ -49,7 +50,7 @@ class Ensemble(Storable):
     support: Any
 
 
-class FittedGraph(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstimator):
+class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstimator):
     """The methods of a fitted graph. Those that edit it return a new fitted graph and leave this one alone.
 
     Attributes
