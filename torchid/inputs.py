@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchid.distributed import Group, gather_objects, raise_on_all_ranks
 from torchid.memory import check_memory, chunks
+from torchid.sparse import SparseRows, stored_values
 
 ArrayLike: TypeAlias = Any
 """A NumPy array, tensor, data frame, SciPy sparse matrix or nested list."""
@@ -29,8 +30,8 @@ class Output:
 
     @classmethod
     def like(cls, X: ArrayLike) -> "Output":
-        """The kind of ``X``. A `Neighbors` has the kind of its points."""
-        X = X if isinstance(X, Tensor) or hasattr(X, "__array__") else getattr(X, "points", X)
+        """The kind of ``X``. A `Neighbors` has the kind of its distances."""
+        X = X if isinstance(X, Tensor) or hasattr(X, "__array__") else getattr(X, "distances", X)
         return cls(X.device if isinstance(X, Tensor) else None)
 
     def __call__(self, result: Any) -> Any:
@@ -41,20 +42,25 @@ class Output:
             return replace(result, **self(vars(result)))
         if not isinstance(result, Tensor):
             return result
+        if isinstance(result, SparseRows):
+            return result.tocsr() if self.device is None else result
         if self.device is not None:
-            return result.to(self.device)
+            lacks_float64 = self.device.type == "mps" and result.dtype == torch.float64
+            return (result.float() if lacks_float64 else result).to(self.device)
         return result.detach().cpu().numpy()[()]
 
 
 def as_tensor(X: ArrayLike, name: str = "X") -> Tensor:
     """View any numeric input as a tensor of its own dtype, without a copy where possible.
 
-    The result may share memory with ``X``, which may be read-only: never write to it.
+    The result may share memory with ``X``, which may be read-only: never write to it. A sparse matrix becomes
+    `SparseRows`. Apple's MPS lacks float64, so its tensors come to the CPU.
     """
     if isinstance(X, Tensor):
-        if X.is_complex():
-            raise ValueError(f"Complex data not supported: {name} must be real.")
-        return X if X.layout == torch.strided else X.to_dense()
+        return _usable_tensor(X, name)
+    if scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind in "biuf":
+        return SparseRows(X.astype(np.float64) if X.dtype.itemsize > 8 else X)
+    refuse_containers(X, name)
     if scipy.sparse.issparse(X):
         check_memory(math.prod(X.shape) * X.dtype.itemsize, f"A dense copy of the sparse {name}", _HOST)
         X = X.toarray()
@@ -79,6 +85,46 @@ def as_tensor(X: ArrayLike, name: str = "X") -> Tensor:
         return torch.from_numpy(array)
 
 
+def _usable_tensor(X: Tensor, name: str) -> Tensor:
+    if X.is_complex():
+        raise ValueError(f"Complex data not supported: {name} must be real.")
+    if X.device.type == "mps":
+        X = X.cpu()
+    if X.is_floating_point() and X.itemsize == 1:
+        # Torch computes nothing in float8, and bfloat16 holds all its values.
+        X = X.bfloat16()
+    if X.layout == torch.strided:
+        return X
+    if not X.is_cpu or X.requires_grad or (X.ndim, X.dense_dim()) != (2, 0):
+        return X.to_dense()
+    entries = X.to_sparse_coo().coalesce()
+    values = entries.values().to(float_type(X.dtype)).numpy()
+    return SparseRows(scipy.sparse.coo_array((values, tuple(entries.indices().numpy())), tuple(X.shape)))
+
+
+def refuse_containers(X: ArrayLike, name: str = "X") -> None:
+    """Refuse an AnnData, or another library's neighbours, which would be misread as an array."""
+    if hasattr(X, "obsm"):
+        raise TypeError(
+            f"{name} is an AnnData. Use the tools in torchid.anndata, or pass an array such as "
+            "adata.obsm['X_pca']."
+        )
+    if (
+        isinstance(X, tuple | list)
+        and len(X) == 2
+        and all(isinstance(part, np.ndarray | Tensor) and part.ndim == 2 for part in X)
+    ):
+        indices, distances = sorted(map(as_tensor, X), key=Tensor.is_floating_point)
+        paired = (
+            indices.shape == distances.shape and distances.is_floating_point() > indices.is_floating_point()
+        )
+        if paired and bool((distances.diff() >= 0).all() | (distances.diff() <= 0).all()):
+            raise ValueError(
+                f"{name} looks like the distances and indices of a neighbour search. Pass "
+                "torchid.Neighbors.from_arrays(distances, indices)."
+            )
+
+
 def as_mask(mask: ArrayLike, points: Tensor) -> Tensor:
     """One boolean for each row of ``points``, on their device."""
     present = as_tensor(mask, "mask")
@@ -89,6 +135,7 @@ def as_mask(mask: ArrayLike, points: Tensor) -> Tensor:
 
 def _frame_values(frame: Any, name: str) -> np.ndarray:
     other = frame.select_dtypes(exclude=["number", "bool", "boolean"]).columns
+    other = other.append(frame.select_dtypes(include="timedelta").columns)
     if len(other):
         raise ValueError(f"{name} has columns that are not numeric: {', '.join(map(repr, other[:5]))}.")
     values = frame.to_numpy()
@@ -135,12 +182,15 @@ def _validate(points: Tensor, batched: bool, allow_nan: bool, name: str) -> None
             f"(shape={tuple(points.shape)}) while a minimum of 1 is required."
         )
     # A sum is the cheapest pass that every NaN and inf survives; one that overflows only costs a closer look.
-    if points.is_floating_point() and not math.isfinite(points.detach().sum()):
+    if points.is_floating_point() and not math.isfinite(stored_values(points).detach().sum()):
         _refuse_bad_cell(points.detach(), allow_nan, name)
 
 
 def _refuse_bad_cell(points: Tensor, allow_nan: bool, name: str) -> None:
     rows = points.flatten(0, -2)
+    if isinstance(rows, SparseRows):
+        # An absent entry is no NaN, even in a graph.
+        rows = SparseRows(rows.tocsr())
     for part in chunks(len(rows), 4 * rows.shape[1], rows.device):
         bad = rows[part].isinf() if allow_nan else ~rows[part].isfinite()
         if bad.any():
@@ -173,6 +223,8 @@ def resolve_device(device: Device, points: Tensor) -> torch.device:
     if device is None:
         return points.device
     device = torch.device(device)
+    if device.type == "mps":
+        return _HOST
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise ValueError(f"device={str(device)!r} was asked for, but torch finds no CUDA device.")
@@ -182,14 +234,23 @@ def resolve_device(device: Device, points: Tensor) -> torch.device:
 
 
 def as_labels(labels: ArrayLike, n_points: int, device: torch.device) -> tuple[list[Any], Tensor]:
-    """The sorted distinct classes, and each point's ``(points,)`` index into them (-1 where it has none)."""
+    """The distinct classes, and each point's ``(points,)`` index into them (-1 where it has none).
+
+    Classes come in an ordered Categorical's order, or else in natural order: "2C" before "16C".
+    """
     import pandas as pd
+    from natsort import index_natsorted
 
     values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels, dtype=object)
     if values.shape != (n_points,):
         raise ValueError(f"labels must have shape ({n_points},); got {values.shape}.")
-    codes, classes = pd.factorize(values, sort=True)
-    return classes.tolist(), torch.as_tensor(codes, dtype=torch.int64, device=device)
+    codes, classes = pd.factorize(values)
+    if getattr(getattr(labels, "dtype", None), "ordered", False):
+        order = labels.dtype.categories.get_indexer(classes).argsort()
+    else:
+        order = np.array(index_natsorted(classes.tolist()), int)
+    codes = np.append(order.argsort(), -1)[codes]
+    return classes[order].tolist(), torch.as_tensor(codes, dtype=torch.int64, device=device)
 
 
 def check_count(value: Any, name: str, minimum: int = 1) -> int:

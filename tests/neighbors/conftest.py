@@ -1,26 +1,42 @@
+import logging
+import math
+
 import pytest
-import torch
 
-from torchid.neighbors.backends import chain as backends, scanning, tiles
+from torchid.neighbors.backends import chain, scanning, tiles
 
 
-@pytest.fixture(params=["auto", "faiss", "kdtree", "torch", "low precision"])
+@pytest.fixture(
+    params=["auto", "faiss", "kdtree", "torch", "low precision", "compiled tree", "compiled scan"]
+)
 def backend(request, device, monkeypatch):
-    """Each back end. "low precision" is torch's 16-bit screen, whatever the size of the job and the CPU.
+    """Each back end, whatever the size of the job and the CPU. "low precision" is torch's 16-bit screen.
 
     Only "auto" takes the short cut for small clouds.
     """
-    if request.param != "auto":
-        monkeypatch.setattr(backends, "_gram_is_faster", lambda *job: False)
-    if request.param in ("faiss", "kdtree") and device.type != "cpu":
+    name = request.param
+    if name != "auto":
+        monkeypatch.setattr(chain, "_plain_product_is_faster", lambda *job: False)
+    if name not in ("auto", "torch", "low precision") and device.type != "cpu":
         pytest.skip("a CPU back end")
-    if request.param == "faiss":
+    if name == "faiss":
         pytest.importorskip("faiss")
-    if request.param != "low precision":
-        return request.param
-    monkeypatch.setattr(backends, "_SMALL_JOB", 0)
-    monkeypatch.setattr(backends, "_seconds", lambda dtype, scan: torch.finfo(dtype).bits)
-    return "torch"
+    if name.startswith("compiled"):
+        from torchid.neighbors.backends import compiled
+
+        monkeypatch.setattr(chain, "_COMPILED_JOB", 0)
+        monkeypatch.setattr(chain, "_FEWEST_QUERIES", 0)
+        monkeypatch.setattr(compiled, "_FEW_FEATURES", 8 * (name == "compiled tree"))
+        monkeypatch.setattr(compiled, "_WIDEST_TREE", 10**6 if name == "compiled tree" else 8)
+        monkeypatch.setattr(
+            compiled._BoxTree, "cost", lambda *job: 0 if name == "compiled tree" else math.inf
+        )
+        return "auto"
+    monkeypatch.setattr(chain, "has_bfloat16", lambda: name == "low precision")
+    if name == "low precision":
+        monkeypatch.setattr(chain, "_SMALL_JOB", 0)
+        return "torch"
+    return name
 
 
 @pytest.fixture
@@ -29,3 +45,10 @@ def small_cells(monkeypatch):
     monkeypatch.setattr(scanning, "_CPU_BLOCK", 0)
     monkeypatch.setattr(scanning, "_CUDA_BLOCK", 0)
     monkeypatch.setattr(tiles, "cell_count", lambda n_points, *_: 12 * (n_points >= 300))
+
+
+@pytest.fixture
+def rounds(caplog):
+    """Call it for what the search has told the user of each round so far."""
+    caplog.set_level(logging.INFO, "torchid.neighbors")
+    return lambda: caplog.messages

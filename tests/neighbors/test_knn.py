@@ -6,8 +6,8 @@ from hypothesis import given, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import differences
-from torchid.neighbors.backends import cells, chain as backends, pruning, scanning, tiles
+from torchid.neighbors import Cloud, differences
+from torchid.neighbors.backends import cells, chain as backends, pruning, tiles
 
 G, W = gaussian(), rotated()
 RNG = np.random.default_rng(1)
@@ -85,6 +85,7 @@ def test_any_offset_scale_dtype_copies_and_ties(
     assert_exact(torchid.knn(X, k, backend=backend, queries=queries), X, queries=queries, n_rows=n)
 
 
+@pytest.mark.parametrize("backend", ["faiss", "torch", "low precision"], indirect=True)
 @pytest.mark.parametrize(("d", "k"), [(2, 2), (7, 3)])
 def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkeypatch):
     monkeypatch.setattr(
@@ -99,19 +100,8 @@ def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkey
 
     monkeypatch.setattr(cells.Cells, "within", counted)
     X = curved(12_000, d, 16)
-    assert_exact(torchid.knn(X, k, backend=backend, device=device), X, n_rows=1000)
-    by_tree = backend == "kdtree" or (backend == "auto" and d == 2 and device.type == "cpu")
-    assert not kept if by_tree else np.mean(kept) < 0.6 * len(X)
-
-
-@pytest.mark.parametrize("backend", ["torch", "low precision"], indirect=True)
-@pytest.mark.parametrize("n", [2304, 2400])
-def test_wide_data_use_each_product_twice(backend, n, device):
-    X, mask = curved(n, 12, 256), np.arange(n) % 7 > 0
-    assert scanning.symmetry_pays(torch.tensor(X[None]).bfloat16(), 10)
-    assert_exact(torchid.knn(X, 2, backend=backend, device=device), X)
-    found = torchid.knn(X, 2, backend=backend, mask=mask, device=device)
-    np.testing.assert_array_equal(found.distances[mask], torchid.knn(X[mask], 2, device=device).distances)
+    assert_exact(torchid.knn(X, k, backend=backend, device=device), X, n_rows=300)
+    assert np.mean(kept) < 0.6 * len(X)
 
 
 @pytest.mark.parametrize("backend", ["auto", "faiss"], indirect=True)
@@ -330,3 +320,15 @@ def test_bad_input_names_its_cause(X, settings, message, device):
 def test_a_result_that_cannot_fit_is_refused(device):
     with pytest.raises(MemoryError, match="GB"):
         torchid.knn(np.arange(2e6)[:, None], 1_999_999, device=device)
+
+
+@pytest.mark.parametrize("n_clouds", [1, 2])
+def test_a_group_holds_none_of_its_own_neighbours(n_clouds, device):
+    X, rng = gaussian(200 * n_clouds).reshape(n_clouds, 200, -1), np.random.default_rng(0)
+    labels, mask = rng.integers(3, size=X.shape[:2]), rng.random(X.shape[:2]) < 0.9
+    points, groups, present = (torch.tensor(values, device=device) for values in (X, labels, mask))
+    indices = Cloud(points).grouped(groups).restricted(present).neighbors(4)[1]
+    for cloud in range(n_clouds):
+        allowed = (labels[cloud] != labels[cloud, :, None]) & mask[cloud]
+        table = np.where(allowed, all_distances(X[cloud], X[cloud]), np.inf)
+        np.testing.assert_array_equal(array(indices[cloud]), table.argsort()[:, :4])

@@ -16,7 +16,7 @@ from tests.neighbors.truth import assert_exact, curved, gaussian
 from torchid.neighbors import find_neighborhood
 from torchid.neighbors.backends.gram import Gram
 from torchid.neighbors.backends.screen import Frame, Products, Rounded
-from torchid.neighbors.certify import Candidates, settle
+from torchid.neighbors.certify import refine
 from torchid.neighbors.select import keep_nearest, smallest
 from torchid.neighbors.space import EUCLIDEAN
 
@@ -121,8 +121,8 @@ def test_a_small_search_is_proposed_and_certified_without_reading_the_device(mas
         torch.empty(2, 300, dtype=torch.int64, device="meta"),
     )
     mask = own > 0 if masked else None
-    ((_, indices, floors),) = Gram(points, mask).propose(points, 8, 4)
-    settled = settle(Candidates(points, indices, floors, own), points, mask, EUCLIDEAN, 3)
+    ((_, indices, floor),) = Gram(points, mask).propose(points, 8, 4)
+    settled = refine(points, own, indices, floor, points, mask, EUCLIDEAN, 3)
     assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 import torchid
 from tests.neighbors.truth import all_distances, array
-from torchid.neighbors import Space, index
+from torchid.neighbors import Space
 from torchid.neighbors.backends import chain as backends
 from torchid.neighbors.select import earliest
 
@@ -42,8 +42,7 @@ def test_sparse_codes(device, seed, metric, n_features, values, k, dtype, separa
     queries = X[::-1, :100] if separate else X
     with pytest.MonkeyPatch.context() as patch, torchid.memory_budget(budget):
         patch.setattr(backends, "_SMALL_JOB", small_job)
-        patch.setattr(backends, "_gram_is_faster", lambda *job: bool(small_job))
-        patch.setattr(index, "_WORTH_THINNING", 0)
+        patch.setattr(backends, "_plain_product_is_faster", lambda *job: bool(small_job))
         asked = queries.astype(dtype) if separate else None
         found = torchid.knn(X.astype(dtype), k, metric, queries=asked, mask=mask, device=device)
     for cloud in range(2):

@@ -1,6 +1,6 @@
 """Exact nearest neighbours: propose, refine, certify. Also the finding of redundant rows."""
 
-from torchid.neighbors.api import Neighbors, count_points, knn, open_cloud
+from torchid.neighbors.api import Neighbors, count_points, knn, known_neighbors, open_cloud
 from torchid.neighbors.cloud import Cloud, search
 from torchid.neighbors.neighborhood import Neighborhood, TooFewPointsError, find_neighborhood
 from torchid.neighbors.redundancy.identical import count_copies, identical_rows
@@ -18,6 +18,7 @@ __all__ = [
     "find_neighborhood",
     "identical_rows",
     "knn",
+    "known_neighbors",
     "merge_copies",
     "open_cloud",
     "roots",

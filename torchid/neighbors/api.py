@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -25,7 +27,11 @@ from torchid.neighbors.approximate import approximate
 from torchid.neighbors.backends.chain import BACKENDS
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.space import Space
+from torchid.sparse import SparseRows, stored_values
 from torchid.state import Storable
+
+# A distance from a point to itself may be rounding error, up to this share of its row's largest.
+_ZERO_DIAGONAL = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +82,67 @@ class Neighbors(Storable):
         """The metric's name."""
         return self.space.metric
 
+    @classmethod
+    def from_arrays(cls, distances: ArrayLike, indices: ArrayLike, metric: str = "euclidean") -> "Neighbors":
+        """Another library's search of some points among themselves.
+
+        Estimators on distance ratios take the result. Those that need the points, or more neighbours than
+        there are here, say so.
+
+        Parameters
+        ----------
+        distances : array-like of shape (points, k)
+            The distances to each point's nearest, in any order.
+        indices : array-like of shape (points, k)
+            Their rows. A point itself is dropped from its list, and so is an index of -1.
+        metric : str, default="euclidean"
+            What the distances are. "sqeuclidean", as FAISS returns, and "cosine" are squares of lengths and
+            would halve every dimension, so their roots are taken. Any other name keeps them as they are.
+
+        Returns
+        -------
+        Neighbors
+            With ``metric="precomputed"``, a sparse graph for ``points``, and as many neighbours as every
+            row has.
+
+        Examples
+        --------
+        >>> import torchid
+        >>> from sklearn.neighbors import NearestNeighbors
+        >>> X = torchid.datasets.random_manifold(500, dimension=3, random_state=0).numpy()
+        >>> neighbors = torchid.Neighbors.from_arrays(*NearestNeighbors().fit(X).kneighbors(X, 6))
+        >>> neighbors.indices.shape, round(torchid.TwoNN().fit(neighbors).dimension_)
+        ((500, 5), 3)
+        """
+        lengths, columns = (
+            as_tensor(distances, "distances").detach().cpu(),
+            as_tensor(indices, "indices").cpu(),
+        )
+        if lengths.ndim != 2 or lengths.shape != columns.shape or columns.is_floating_point():
+            raise ValueError(
+                "distances and integer indices, in that order, must share a shape (points, k); got "
+                f"{lengths.dtype} {tuple(lengths.shape)} and {columns.dtype} {tuple(columns.shape)}."
+            )
+        lengths, columns, n_points = lengths.to(float_type(lengths.dtype)), columns.long(), len(columns)
+        if bool((columns >= n_points).any()):
+            raise ValueError(
+                f"indices name row {int(columns.max())} of {n_points}: each point needs its own row."
+            )
+        rows = torch.arange(n_points, device="cpu")[:, None].expand_as(columns)
+        listed = (columns >= 0) & (columns != rows)
+        if metric in ("sqeuclidean", "cosine"):
+            # Rounding can leave the square for a copy just below 0.
+            lengths = lengths.masked_fill(
+                (lengths < 0) & (lengths > -_ZERO_DIAGONAL * lengths[listed].max()), 0
+            )
+            lengths = lengths.sign() * (lengths.abs() * (1 + (metric == "cosine"))).sqrt()
+        entries = lengths[listed].numpy(), (rows[listed].numpy(), columns[listed].numpy())
+        graph = scipy.sparse.csr_array(entries, (n_points, n_points))
+        if graph.nnz < len(entries[0]):
+            raise ValueError("A row of indices names the same neighbour twice.")
+        found = knn(SparseRows(graph), max(1, int(listed.sum(1).min())), "precomputed")
+        return Output.like(distances)(found)
+
 
 def knn(
     X: ArrayLike,
@@ -98,7 +165,8 @@ def knn(
     Parameters
     ----------
     X : array-like of shape (..., points, features)
-        The points, or their ``(..., points, points)`` distances if the metric is "precomputed".
+        The points, or their ``(..., points, points)`` distances if the metric is "precomputed". Sparse rows
+        stay sparse; in sparse distances, absent entries are not neighbours.
     k : int
         The number of neighbours.
     metric : {"euclidean", "cosine", "manhattan", "hamming", "precomputed"}, default="euclidean"
@@ -151,9 +219,9 @@ def knn(
     if asking is not None and any(gather_objects(float_type(asking.dtype) != cloud.dtype, process_group)):
         if cloud.dtype == torch.float32:
             cloud = Cloud(
-                cloud.points.double(), cloud.space, cloud.mask, cloud.device, backend, process_group
+                _widened(cloud.points), cloud.space, cloud.mask, cloud.device, backend, process_group
             )
-        asking = asking.double()
+        asking = _widened(asking)
 
     recall = 1.0
     if not exact:
@@ -164,6 +232,8 @@ def knn(
         lengths = _with_gradient(cloud, points, asking, indices)
     distances = cloud.space.to_distances(lengths)
     ignored = None if cloud.mask is None or asking is not None else ~cloud.mask[..., None]
+    if cloud.is_graph or (metric == "precomputed" and isinstance(asking, SparseRows)):
+        known_neighbors(distances, ignored, k)
     check_finite(distances, ignored, process_group)
     if ignored is not None:
         distances, indices = distances.masked_fill(ignored, math.inf), indices.masked_fill(ignored, -1)
@@ -195,13 +265,11 @@ def open_cloud(
     present = None
     with raise_on_all_ranks(group):
         points = as_tensor(X)
+        if isinstance(points, SparseRows) and metric == "precomputed":
+            points = SparseRows(points.tocsr(), graph=True)
         if mask is not None:
             present = as_mask(mask, points)
-            # Padding may hold anything, NaN included. Data that stream are copied only to clear that.
-            if points.nbytes <= budget(points.device) or not math.isfinite(points.detach().sum()):
-                points = points.masked_fill(~present[..., None], 0)
-            if metric == "precomputed" and points.shape[-1] == points.shape[-2]:
-                points = points.masked_fill(~present[..., None, :], 0)
+            points = _without_padding(points, present, metric)
     points = check_points(points, batched=True, group=group)
     flat = points.reshape(math.prod(points.shape[:-2]), *points.shape[-2:])
     if present is not None:
@@ -213,12 +281,34 @@ def open_cloud(
             raise ValueError(
                 f"metric='precomputed' needs a square matrix in one process; got shape {tuple(points.shape)}."
             )
-        if metric == "precomputed" and bool((flat.diagonal(dim1=1, dim2=2) > 1e-3 * flat.amax(-1)).any()):
+        if metric == "precomputed" and _has_similarities(flat):
             raise ValueError(
                 "A precomputed matrix must hold distances, with 0 on its diagonal, not similarities."
             )
         where = resolve_device(device, points)
     return points, Cloud(flat, space, present, where, backend, group)
+
+
+def _without_padding(points: Tensor, present: Tensor, metric: str) -> Tensor:
+    """The points with 0 in the masked rows, which may hold anything, NaN included."""
+    if isinstance(points, SparseRows):
+        matrix = points.tocsr().copy()
+        matrix.data[np.repeat(~present.numpy(), np.diff(matrix.indptr))] = 0
+        return SparseRows(matrix, points.graph)
+    zero = points.new_zeros(())
+    # Data that stream are copied only to clear a NaN.
+    if points.nbytes <= budget(points.device) or (
+        points.is_floating_point() and not math.isfinite(points.detach().sum())
+    ):
+        points = points.where(present[..., None], zero)
+    square = metric == "precomputed" and points.shape[-1] == points.shape[-2]
+    return points.where(present[..., None, :], zero) if square else points
+
+
+def _has_similarities(matrix: Tensor) -> bool:
+    if isinstance(matrix, SparseRows):
+        return bool((matrix.tocsr().diagonal() > _ZERO_DIAGONAL * matrix.tocsr().max()).any())
+    return bool((matrix.diagonal(dim1=1, dim2=2) > _ZERO_DIAGONAL * matrix.amax(-1)).any())
 
 
 def count_points(cloud: Cloud) -> Tensor:
@@ -235,13 +325,33 @@ def check_finite(distances: Tensor, ignored: Tensor | None, group: Group) -> Non
         raise ValueError(f"The distances between these points overflow {distances.dtype}; rescale the data.")
 
 
-def _check_domain(points: Tensor, mask: Tensor | None, space: Space, name: str) -> None:
-    if space.metric == "precomputed" and bool((points.amin() < 0).any()):
+def known_neighbors(lengths: Tensor, ignored: Tensor | None, fewest: int) -> int:
+    """How many neighbours a search of a graph found for every row. Fewer than ``fewest`` are refused."""
+    counts = lengths.isfinite().sum(-1, keepdim=True)
+    counts = counts if ignored is None else counts.masked_fill(ignored, lengths.shape[-1])
+    if (known := int(counts.min())) < fewest:
         raise ValueError(
-            f"Negative values in data: {name} must hold distances, but has {float(points.amin()):g}."
+            f"{fewest} neighbours are needed, but the graph holds only {known} for "
+            f"{int((counts == known).sum()):,} of its rows. Build it with more, or pass the points."
+        )
+    return known
+
+
+def _check_domain(points: Tensor, mask: Tensor | None, space: Space, name: str) -> None:
+    if (
+        space.metric == "precomputed"
+        and (values := stored_values(points)).numel()
+        and float(values.amin()) < 0
+    ):
+        raise ValueError(
+            f"Negative values in data: {name} must hold distances, but has {float(values.amin()):g}."
         )
     if space.metric == "cosine":
-        empty = ~points.any(-1).bool() if mask is None else ~points.any(-1).bool() & mask
+        if isinstance(points, SparseRows):
+            empty = torch.from_numpy(np.diff((points.tocsr() != 0).indptr) == 0).view(points.shape[:-1])
+        else:
+            empty = ~points.any(-1).bool()
+        empty = empty if mask is None else empty & mask
         if bool(empty.any()):
             raise ValueError(
                 f"Row {int(empty.nonzero()[0, 1])} of {name} is all zeros: it has no cosine distance."
@@ -259,6 +369,12 @@ def _check_queries(queries: ArrayLike, points: Tensor, cloud: Cloud) -> Tensor:
     asking = asking.reshape(len(cloud.points), *asking.shape[-2:])
     _check_domain(asking, None, cloud.space, "queries")
     return asking
+
+
+def _widened(points: Tensor) -> Tensor:
+    if isinstance(points, SparseRows):
+        return SparseRows(points.tocsr().astype(np.float64), points.graph).reshape(points.shape)
+    return points.double()
 
 
 def _with_gradient(cloud: Cloud, points: Tensor, queries: Tensor | None, indices: Tensor) -> Tensor:

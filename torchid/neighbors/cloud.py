@@ -12,7 +12,9 @@ from torchid.memory import budget, check_memory, chunks
 from torchid.neighbors.index import Index
 from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import EUCLIDEAN, Space
-from torchid.numerics import take_rows
+from torchid.neighbors.sparse import SparseIndex, nearest_in_graph, stays_sparse
+from torchid.numerics import flagged_rows, take_rows
+from torchid.sparse import SparseRows, stored_values
 
 # Beyond 2 to this power, squares leave float64.
 _SAFE_EXPONENT = 300
@@ -22,7 +24,8 @@ class Cloud:
     """``(batch, points, features)`` of any dtype, wherever they lie, to be searched on ``device``.
 
     Under a process group the points are this rank's shard, indices count through the shards in rank order,
-    and every rank must make the same calls.
+    and every rank must make the same calls. Points with the same one of the ``(batch, points)`` ``labels``
+    are never each other's neighbours. `SparseRows` stay sparse, or else become dense a shard at a time.
 
     Attributes
     ----------
@@ -40,7 +43,9 @@ class Cloud:
         device: torch.device | None = None,
         backend: str = "auto",
         group: Group = None,
+        labels: Tensor | None = None,
     ) -> None:
+        self.labels = labels
         self.points, self.space, self.backend, self.group = points.detach(), space, backend, group
         self.device = device or points.device
         self.dtype = float_type(points.dtype)
@@ -55,19 +60,33 @@ class Cloud:
         if space.period is not None:
             self._inner = Space(space.metric, tuple(side / self._unit for side in space.period))
         self._index: Index | None = None
+        self._sparse: SparseIndex | None = None
 
     def _safe_unit(self) -> float:
         """A power of two to divide the points by, for float64 data of extreme magnitude."""
         if self.dtype != torch.float64 or self.space.metric not in ("euclidean", "manhattan"):
             return 1.0
-        floats = self.points.numel() and self.points.is_floating_point()
-        largest = max(abs(float(end)) for end in self.points.aminmax()) if floats else 0.0
+        values = stored_values(self.points)
+        largest = (
+            max(abs(float(end)) for end in values.aminmax())
+            if values.numel() and values.is_floating_point()
+            else 0.0
+        )
         exponent = math.frexp(max(gather_objects(largest, self.group)))[1] - 1
         return 2.0**exponent if abs(exponent) > _SAFE_EXPONENT else 1.0
 
     def restricted(self, mask: Tensor) -> "Cloud":
         """The same points, of which only those in ``mask`` can be found."""
-        return Cloud(self.points, self.space, mask, self.device, self.backend, self.group)
+        return Cloud(self.points, self.space, mask, self.device, self.backend, self.group, self.labels)
+
+    def grouped(self, labels: Tensor) -> "Cloud":
+        """The same points in a few groups, each of which costs a search."""
+        return Cloud(self.points, self.space, self.mask, self.device, self.backend, self.group, labels)
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether only each point's nearest are known, so that a search may run out of them."""
+        return isinstance(self.points, SparseRows) and self.points.graph
 
     def present(self, rows: Tensor) -> Tensor:
         """Which of this rank's ``(batch, rows)`` are not masked."""
@@ -75,11 +94,25 @@ class Cloud:
 
     def neighbors(self, k: int, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """``(batch, rows, k)`` lengths and indices of the others nearest to each of ``(batch, rows)``."""
+        everyone = torch.arange(self.points.shape[1], device=self.device).expand(len(self.points), -1)
+        if self.labels is not None:
+            return self._across_groups(k, everyone if rows is None else rows, self.labels.to(self.device))
         if rows is None:
-            rows = torch.arange(self.points.shape[1], device=self.device).expand(len(self.points), -1)
-            return self._search(self.points, k, rows + self.offset, self.mask)
+            return self._search(self.points, k, everyone + self.offset, self.mask)
         wanted = None if self.mask is None else self.present(rows)
         return self._search(take_rows(self.points, rows), k, rows + self.offset, wanted)
+
+    def _across_groups(self, k: int, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        lengths = torch.full((*rows.shape, k), math.inf, dtype=self.dtype, device=self.device)
+        indices, own = torch.zeros_like(lengths, dtype=torch.int64), labels.gather(1, rows)
+        for label in sorted(set().union(*gather_objects(own.unique().tolist(), self.group))):
+            others = labels != label if self.mask is None else (labels != label) & self.mask
+            places = flagged_rows(own == label)
+            found = self.restricted(others).nearest(take_rows(self.points, rows.gather(1, places)), k)
+            clouds, members = (own.gather(1, places) == label).nonzero().unbind(1)
+            for values, part in zip((lengths, indices), found, strict=True):
+                values[clouds, places[clouds, members]] = part[clouds, members]
+        return lengths, indices
 
     def nearest(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """``(batch, queries, k)`` lengths and indices of the points nearest to each separate query."""
@@ -89,6 +122,8 @@ class Cloud:
         n_clouds, n_points, n_features = self.points.shape
         with raise_on_all_ranks(self.group):
             check_memory(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
+        if found := self._search_sparse(queries, k, own):
+            return found[0].to(self.device, self.dtype), found[1].to(self.device)
         # A few clouds at a time keep their tiles in the CPU's cache.
         batches = chunks(n_clouds, n_points * n_features + own.shape[1] * (n_points + 8 * k), self.device)
         if len(batches) > 1:
@@ -125,6 +160,18 @@ class Cloud:
                 )
         return (lengths * self._unit).to(self.dtype), indices
 
+    def _search_sparse(self, queries: Tensor, k: int, own: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The search of a graph, or of sparse rows unless dense ones would be quicker."""
+        points = self.points
+        if isinstance(queries, SparseRows) and self.space.metric == "precomputed":
+            return nearest_in_graph(queries, k, own, self.mask)
+        if not isinstance(points, SparseRows) or self.group is not None or self.backend != "auto":
+            return None
+        fits_a_gpu = self.device.type != "cpu" and len(self._parts(points.shape[1])) == 1
+        if self._sparse is None and not fits_a_gpu and stays_sparse(points, self.space):
+            self._sparse = SparseIndex(points, self.mask, self.space)
+        return self._sparse and self._sparse.nearest(queries, k, own)
+
     def _prepare(self, points: Tensor) -> Tensor:
         points = self.space.prepare(points.detach(), self.device)
         return points if self._unit == 1 else points / self._unit
@@ -132,7 +179,7 @@ class Cloud:
     def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's points, some at a time: prepared, in float64 and 0 where masked; and which are not."""
         for part in self._parts(self.points.shape[1]):
-            points = self.space.prepare(self.points[:, part], self.device).double()
+            points = self.space.prepare(self.points[:, part].contiguous(), self.device).double()
             if self.mask is None:
                 yield points, torch.ones_like(points[..., 0], dtype=torch.bool)
             else:

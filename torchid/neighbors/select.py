@@ -1,6 +1,7 @@
 """The smallest few of each row, much faster than a plain top-k."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,22 +33,25 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return keys.view(scores.dtype), columns
 
 
-def earliest(scores: Tensor, count: int) -> Tensor:
-    """The columns of the ``count`` smallest of each row, by score and then by column. None is negative."""
-    keys = scores.view(_BITS[scores.dtype]) if scores.is_cpu and scores.dtype in _BITS else scores
-    size = math.gcd(keys.shape[-1], COLUMN_MULTIPLE // 2)
-    if keys.shape[-1] < 4 * size * count:
-        return _first_columns(keys, count)
+def earliest(scores: Tensor, count: int, key: Callable[[Tensor], Tensor] = lambda scores: scores) -> Tensor:
+    """The columns of the ``count`` smallest of each row, by ``key`` and then by column.
+
+    ``key`` maps each row's scores to numbers that aren't negative, and never reverses their order.
+    """
+    size = math.gcd(scores.shape[-1], COLUMN_MULTIPLE // 2)
+    if scores.shape[-1] < 2 * size * count:
+        return _first_columns(key(scores), count)
     # Blocks of adjacent columns, unlike those of `smallest`, tie in the order of their members.
-    blocks = keys.unflatten(-1, (-1, size))
-    chosen = _first_columns(blocks.amin(-1), count).sort(-1).values
-    places = _first_columns(blocks.take_along_dim(chosen[..., None], -2).flatten(-2), count)
+    blocks = scores.unflatten(-1, (-1, size))
+    chosen = _first_columns(key(blocks.amin(-1)), count).sort(-1).values
+    members = blocks.gather(-2, chosen[..., None].expand(*chosen.shape, size))
+    places = _first_columns(key(members.flatten(-2)), count)
     return chosen.gather(-1, places // size) * size + places % size
 
 
 def _first_columns(keys: Tensor, count: int) -> Tensor:
-    if keys.dtype == torch.int32:
-        return _top(keys, count)[1]
+    if keys.is_cpu and keys.dtype == torch.float32:
+        return _top(keys.view(torch.int32), count)[1]
     # The column takes the place of a float64's last bits.
     low = 2 ** keys.shape[-1].bit_length() - 1
     packed = (keys.double().view(torch.int64) & ~low).bitwise_or_(

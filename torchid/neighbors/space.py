@@ -8,10 +8,14 @@ from torch import Tensor
 
 from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
 from torchid.neighbors.differences import euclidean32, gathered
+from torchid.sparse import SparseRows
 from torchid.state import Storable
 
 METRICS = ("euclidean", "cosine", "manhattan", "hamming", "precomputed")
-_COSINE_ULPS = 2**20
+# Lengths that should tie, but came by different roundings, differ by far fewer units in the last place.
+_TIED_ULPS = 2**20
+# From this many outputs of one call, ROCm's cdist is wrong or fails.
+_MOST_PAIRS = 2**24 - 1
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class Space(Storable):
         device : torch.device
             Where to put them.
         """
+        if isinstance(points, SparseRows) and self.metric == "precomputed":
+            points = points.known_distances()
         points = points.to(device)
         if self.metric != "cosine":
             return points.to(float_type(points.dtype)).contiguous()
@@ -140,7 +146,7 @@ class Space(Storable):
         lengths = kernel(self.norm, starts, targets, ends).view(indices.shape)
         if self.metric == "cosine" and not lengths.requires_grad:
             # Normalising blurs the last bits of equal angles, which should tie.
-            lengths.view(torch.int64).add_(_COSINE_ULPS // 2).bitwise_and_(-_COSINE_ULPS)
+            round_last_bits(lengths)
         return lengths
 
     def pair_bytes(self, n_features: int) -> int:
@@ -165,7 +171,7 @@ class Space(Storable):
             return queries
         if self.period is not None:
             return self.norm(queries[:, :, None].double() - points[:, None])
-        lengths = torch.cdist(queries, points, self.order, "donot_use_mm_for_euclid_dist")
+        lengths = _cdist(queries, points, self.order)
         return lengths / queries.shape[-1] if self.metric == "hamming" else lengths
 
     def to_distances(self, lengths: Tensor) -> Tensor:
@@ -210,6 +216,21 @@ class Space(Storable):
 EUCLIDEAN = Space()
 
 
+def round_last_bits(lengths: Tensor) -> Tensor:
+    """Round float64 lengths, in place, to 32 bits of precision."""
+    return lengths.view(torch.int64).add_(_TIED_ULPS // 2).bitwise_and_(-_TIED_ULPS).view(torch.float64)
+
+
+def _cdist(queries: Tensor, points: Tensor, order: int) -> Tensor:
+    if queries.shape[:-1].numel() * points.shape[-2] <= _MOST_PAIRS:
+        return torch.cdist(queries, points, order, "donot_use_mm_for_euclid_dist")
+    if queries.shape[-2] > points.shape[-2]:
+        return torch.cat([_cdist(half, points, order) for half in queries.chunk(2, -2)], -2)
+    return torch.cat([_cdist(queries, half, order) for half in points.chunk(2, -2)], -1)
+
+
 def take_points(points: Tensor, rows: Tensor, space: Space) -> Tensor:
     """Some of one cloud's points, or the distances among them."""
-    return points[rows[:, None], rows] if space.metric == "precomputed" else points[rows]
+    if space.metric != "precomputed":
+        return points[rows]
+    return points[rows][:, rows] if isinstance(points, SparseRows) else points[rows[:, None], rows]

@@ -1,9 +1,15 @@
 """Small operations on tensors that torch lacks, or lacks on some device."""
 
+import os
+
 import torch
 from torch import Tensor
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+_MATH_MODES = {
+    True: ("DNNL_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE"),
+    False: ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
+}
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
@@ -37,6 +43,20 @@ def as_words(values: Tensor) -> Tensor:
     return values.detach().reshape(-1).contiguous().view(_WORDS[values.itemsize])
 
 
-def full_float32() -> bool:
-    """Whether the user's settings leave float32 matrix products on the CPU at full precision."""
-    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+def full_float32(device: torch.device | None = None) -> bool:
+    """Whether float32 matrix products on a device, by default the CPU, keep every bit of their factors.
+
+    Besides torch's flags, the libraries' own variables can lower them to TF32 or bfloat16, so a product is
+    also tried.
+    """
+    on_cpu = device is None or device.type == "cpu"
+    flags = torch.backends.mkldnn.matmul if on_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    lowered = any(
+        os.environ.get(name, "0").upper() not in ("", "0", "STRICT") for name in _MATH_MODES[on_cpu]
+    )
+    if lowered or flags.fp32_precision not in ("none", "ieee"):
+        return False
+    identity = torch.eye(64, dtype=torch.float32, device=device or "cpu")
+    factor = torch.full_like(identity, 1 + 2**-23)
+    # Autocast leaves `out` alone.
+    return torch.equal(torch.mm(factor, identity, out=torch.empty_like(factor)), factor)

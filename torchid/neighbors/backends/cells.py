@@ -40,7 +40,6 @@ class Cells:
             n_points, (_SAMPLE_PER_CELL * self.n_cells,), generator=generator, device=device
         )
         sample = points.table[:, picks]
-        sample[..., n_features].nan_to_num_(posinf=0.0)
         coordinates = sample[0, :, :n_features].to(points.norms.dtype)
         as_is = Frame(coordinates.new_zeros(1, 1, 1), coordinates.new_ones(1, 1, 1))
         spare = -self.n_cells % COLUMN_MULTIPLE
@@ -87,7 +86,6 @@ class Cells:
         radii = radii.clamp_max(1e6)
         for rows in chunks(len(home), 16 * self.n_cells, home.device):
             table = asking.table.index_select(1, queries[rows])
-            table[..., asking.n_features].nan_to_num_(posinf=0.0)
             scores, own = self._product(table, facing)[0].to(norms.dtype), home[rows, None]
             start = self._upper(scores.gather(1, own)) + 2 * self._absolute_error(norms[rows, None])
             g = torch.add(start, scores, alpha=self._relative_error - 1)

@@ -1,173 +1,162 @@
 """Which back ends propose for a given job, from the fastest to the most exact."""
 
-import functools
-import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchid.memory import budget
 from torchid.neighbors.backends.gram import Gram
 from torchid.neighbors.backends.integers import Coding, IntegerProposer
-from torchid.neighbors.backends.proposal import Direct, FaissManhattan, Proposer, Tree
-from torchid.neighbors.backends.scanning import Scan, faiss_scan, symmetry_pays, torch_scan
-from torchid.neighbors.backends.screen import Products
+from torchid.neighbors.backends.proposal import Direct, Proposer, SciPyTree
+from torchid.neighbors.backends.scanning import Scan, faiss_scan, torch_scan
 from torchid.neighbors.backends.tiles import Tiles
-from torchid.neighbors.differences import faiss_is_safe
 from torchid.neighbors.space import Space
 from torchid.numerics import full_float32
 
 BACKENDS = ("auto", "faiss", "kdtree", "torch")
 
-BackendFactory = Callable[[Tensor, Tensor | None], Proposer]
-"""Binds a back end to points and their mask."""
-
-# Below this many multiply-adds, float32 is done before a cheaper precision has been set up.
-_SMALL_JOB = 2e8
+# A job's work is its pairs times their features, with 32 more for selecting. Below the first amount, one
+# plain product is done before rounded tables are set up. The second takes torch about a tenth of a second:
+# smaller jobs never load the compiled kernels.
+_SMALL_JOB, _COMPILED_JOB = 2e8, 4e9
+# The kernels prepare every point, and keep sorted lists: too few queries or too long lists don't repay that.
+_FEWEST_QUERIES, _MOST_NEIGHBORS = 256, 512
+# Without matrix products, a Manhattan distance costs torch this many times more.
+_MANHATTAN_WORK = 16
 # bfloat16 holds every whole number up to this one.
 _BFLOAT16_WHOLE = 256
-_FEW_LEVELS, _MAX_LEVELS = 5, 32
+# Rows of whole numbers with squared norms up to this, such as one-hot codes, tie with most others.
 _SPARSE_SQUARE = 32
-_PROBES, _PROBE_RANK = 16, 32
+_FEW_LEVELS, _MAX_LEVELS = 5, 32
+
+
+class Backend(NamedTuple):
+    """A link of the chain. ``bind`` takes the points and their mask.
+
+    ``spares(k)`` is how many candidates beyond the k neighbours its rounding calls for.
+    """
+
+    name: str
+    bind: Callable[[Tensor, Tensor | None], Proposer]
+    spares: Callable[[int], int] = lambda k: 0
 
 
 def backend_chain(
-    points: Tensor, queries: Tensor, k: int, space: Space, backend: str
-) -> list[BackendFactory]:
-    """The back ends to try in turn on the rows that the earlier ones could not certify."""
+    points: Tensor, queries: Tensor, k: int, space: Space, backend: str, built: Container[str] = ()
+) -> list[Backend]:
+    """The back ends to try in turn on the rows that the earlier ones could not certify.
+
+    The choice follows from the shapes, the metric, the hardware and which back ends are ``built`` already.
+    """
     (n_clouds, n_points, n_features), n_queries = points.shape, queries.shape[1]
-    one_on_cpu = n_clouds == 1 and points.device.type == "cpu"
-    direct = functools.partial(Direct, space=space)
-    has_tree = space.metric not in ("hamming", "precomputed")
+    one_on_cpu = n_clouds == 1 and points.is_cpu
     if backend in ("faiss", "kdtree") and not one_on_cpu:
         raise ValueError(f"backend={backend!r} takes one cloud on the CPU; use 'auto' or 'torch'.")
-    if backend == "kdtree" and not has_tree:
+    if backend == "kdtree" and space.metric in ("hamming", "precomputed"):
         raise ValueError(f"backend='kdtree' does not support metric={space.metric!r}.")
-    large = n_clouds * n_points * n_queries * (n_features + 32) > _SMALL_JOB
-    if space.is_flat and backend in ("auto", "torch") and _gram_is_faster(points, k, large):
-        return [
-            Gram,
-            functools.partial(Tiles, dtype=torch.float64, scan=torch_scan, embed=space.unroll),
-            direct,
-        ]
-    if backend == "kdtree" or (
-        backend == "auto" and one_on_cpu and has_tree and _tree_is_faster(points, queries, k, space)
-    ):
-        return [functools.partial(Tree, space=space)]
+    direct = Backend("direct", partial(Direct, space=space))
+    tree = Backend("tree", lambda points, _: SciPyTree(points, space))
+    if backend == "kdtree":
+        return [tree]
+    if space.metric == "precomputed":
+        return [direct]
+    work = n_clouds * n_points * n_queries * (n_features + 32)
+    if ranking := _ranking_first(points, queries, space, work):
+        return [ranking]
+    if space.metric == "hamming":
+        return [direct]
 
-    if backend == "auto" and (coding := _sparse_coding(points, queries, space, large)):
-        return [ranking(coding, points.device, large)]
-    if space.metric == "hamming" and (one_hot := _one_hot_tiles(points)):
-        tiles = one_hot
-    elif space.order == 2 and space.metric != "precomputed":
-        tiles = functools.partial(Tiles, embed=space.unroll)
-    else:
-        manhattan = space == Space("manhattan") and one_on_cpu and backend != "torch"
-        return (
-            [FaissManhattan, direct]
-            if manhattan and (backend == "faiss" or (large and faiss_is_safe()))
-            else [direct]
-        )
-    # FAISS cannot use the symmetry that halves torch's work on wide data.
-    halved = n_queries == n_points and symmetry_pays(points, k + 3)
-    screens = _screens(points.device, backend, large, n_clouds == 1 and not halved)
-    if space.period is not None:
-        # Unrolling the box is itself only as exact as float64, which that screen's bound would not cover.
-        screens = [screen for screen in screens if screen[0] != torch.float64]
-    return [*(functools.partial(tiles, dtype=dtype, scan=scan) for dtype, scan in screens), direct]
-
-
-def ranking(coding: Coding, device: torch.device, large: bool = True) -> BackendFactory:
-    """The back end for whole numbers, in the fastest dtype that keeps their products exact."""
-    dtype = _screens(device, "torch", large and coding.largest <= _BFLOAT16_WHOLE, False)[0][0]
-    return functools.partial(IntegerProposer, coding=coding, dtype=dtype)
-
-
-def _sparse_coding(points: Tensor, queries: Tensor, space: Space, large: bool) -> Coding | None:
-    """The coding of whole numbers that tie so often that a screen would be wasted on them."""
-    if space.order == 1:
-        return Coding.of(points, queries, space, _FEW_LEVELS)
-    # A GPU would stall on the test, which most data fail; and among very many points pruning may gain more.
-    wide = points.is_cpu and large and points.shape[1] <= 50_000 and points.shape[2] >= 128
-    coding = Coding.of(points, queries, space, _FEW_LEVELS) if wide else None
-    return coding if coding is not None and coding.largest <= _SPARSE_SQUARE else None
-
-
-def _one_hot_tiles(points: Tensor) -> Callable[..., Tiles] | None:
-    """Hamming distance as a squared Euclidean one between one-hot codes, if the data have few levels.
-
-    A level that the sample missed is coded as zeros, which can only shorten distances, as a floor may.
-    """
-    levels = points[:, :: max(1, points.shape[1] // 256)].unique()
-    # Of two levels one code is enough, and a difference then counts once instead of twice.
-    levels, weight = (levels[:1], 1) if len(levels) <= 2 else (levels, 2)
-    if len(levels) > _MAX_LEVELS or 16 * points.numel() * len(levels) > budget(points.device):
-        return None
-    return functools.partial(
-        Tiles,
-        embed=lambda rows: (rows[..., None] == levels).flatten(-2).float(),
-        floor=lambda lengths: lengths.square() / (weight * points.shape[-1]),
+    chain = [*(_products(points, k, space, backend, work) if space.order == 2 else []), direct]
+    if backend != "auto" or not one_on_cpu:
+        return chain
+    if n_features <= 10 and (not space.is_flat or "tree" in built or _few_features(points, queries, k)):
+        chain = [tree]
+    large = (
+        work * (_MANHATTAN_WORK if space.order == 1 else 1) > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
     )
+    if (large or "compiled" in built) and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
+        spares = (n_features > 8) + n_features // 1000
+        chain.insert(
+            0, Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64)
+        )
+    return chain
 
 
-def _gram_is_faster(points: Tensor, k: int, large: bool) -> bool:
-    """Rounding pays on many or long rows, the later the more spare candidates it would need."""
+def _compiled(points: Tensor, space: Space) -> Proposer:
+    from torchid.neighbors.backends.compiled import Compiled
+
+    return Compiled(points, space)
+
+
+def _few_features(points: Tensor, queries: Tensor, k: int) -> bool:
+    """Whether SciPy's tree beats the products whatever the data's own dimension."""
+    _, n_points, n_features = points.shape
+    most = 3 if n_points < 2000 else 5 if n_points < 500_000 else 8
+    return queries.shape[1] >= _FEWEST_QUERIES and n_features <= most and n_points > 1024 + 12 * k
+
+
+def _products(points: Tensor, k: int, space: Space, backend: str, work: float) -> list[Backend]:
+    """Matrix products in each precision that the device has and the user's settings leave whole."""
+    n_features, device = points.shape[2], points.device
+
+    def tiles(dtype: torch.dtype, scan: Scan = torch_scan) -> Backend:
+        bind = partial(Tiles, dtype=dtype, scan=scan, space=space)
+        return Backend(f"tiles {dtype}", bind, lambda k: k // 2 + 6 if dtype.itemsize == 2 else k // 16 + 1)
+
+    # Unrolling a periodic box is itself only as exact as float64, which that screen's bound would not cover.
+    exact = [tiles(torch.float64)] if space.period is None else []
+    if backend == "faiss":
+        return [tiles(torch.float32, faiss_scan), *exact]
+    cheap = _cheap_dtype(device) if work > _SMALL_JOB else None
+    if space.is_flat and _plain_product_is_faster(points, k, work, cheap):
+        return [Backend("gram", Gram, lambda k: k // 16 + 1 + n_features // 1000), *exact]
+    single = [tiles(torch.float32)] if full_float32(device) else []
+    return [*([] if cheap is None else [tiles(cheap)]), *single, *exact]
+
+
+def _plain_product_is_faster(points: Tensor, k: int, work: float, cheap: torch.dtype | None) -> bool:
+    """Rounding to a ``cheap`` dtype pays on many or long rows, the later the more spares it would need."""
     _, n_points, n_features = points.shape
     few = n_points <= min(1024 + 12 * k, 4096) and n_points * n_features <= 2**18 + 2**11 * k
     # Its products on a GPU are in float64, at which many cards are slow.
-    return few and (points.is_cpu or not large)
+    return work <= _SMALL_JOB or (points.is_cpu and (few or (cheap is None and work <= _COMPILED_JOB)))
 
 
-def _tree_is_faster(points: Tensor, queries: Tensor, k: int, space: Space) -> bool:
-    """A tree's cost grows with the dimension at the scale of the neighbours, which probe queries tell."""
-    (_, n_points, n_features), n_queries = points.shape, queries.shape[1]
-    if n_features <= 10 and (space.order == 1 or space.period is not None):
-        return True
-    if n_queries >= 256 and n_features <= (3 if n_points < 2000 else 5 if n_points < 500_000 else 8):
-        return True
-    if n_features > 128 or min(n_points, n_queries) < max(4096, n_points / 16):
-        return False
-    probes = queries[0, :: n_queries // _PROBES]
-    lengths = torch.cdist(probes, points[0], compute_mode="donot_use_mm_for_euclid_dist")
-    lengths = lengths.topk(_PROBE_RANK + 1, largest=False).values[:, 1:]
-    dimensions = (_PROBE_RANK - 2) / (lengths[:, -1:] / lengths).log().sum(1)
-    # Near-copies and overflow tell nothing, and a tree on the wrong data is by far the worse mistake.
-    dimensions = dimensions.where(dimensions > 0.5, math.inf)
-    # Microseconds per query, fitted on smooth manifolds; only their ratio matters.
-    by_tree = 0.011 * n_features * math.sqrt(k) * float((1.75**dimensions).mean())
-    return by_tree < 0.6 * n_points**0.25 + 0.05 * k
-
-
-def _screens(
-    device: torch.device, backend: str, large: bool, suits_faiss: bool
-) -> list[tuple[torch.dtype, Scan]]:
-    exact: list[tuple[torch.dtype, Scan]] = [(torch.float64, torch_scan)]
+def _cheap_dtype(device: torch.device) -> torch.dtype | None:
+    """The 16-bit dtype that the device multiplies faster than float32."""
     if device.type != "cpu":
-        # Neither dtype is touched by the user's TF32 setting.
-        return [(torch.float16, torch_scan), *exact]
-    if backend == "faiss":
-        return [(torch.float32, faiss_scan), *exact]
-    if full_float32():
-        exact.insert(0, (torch.float32, torch_scan))
-    if large and _seconds(torch.bfloat16, torch_scan) < 0.7 * _seconds(torch.float32, torch_scan):
-        # Its sums are float32 already, so what defeats it mostly defeats float32 too.
-        return [(torch.bfloat16, torch_scan), exact[-1]]
-    raced = large and suits_faiss and backend == "auto" and faiss_is_safe()
-    if raced and _seconds(torch.float32, faiss_scan) < 1.2 * _seconds(torch.float32, torch_scan):
-        return [(torch.float32, faiss_scan), exact[-1]]
-    return exact
+        return torch.float16
+    return torch.bfloat16 if has_bfloat16() else None
 
 
-@functools.cache
-def _seconds(dtype: torch.dtype, scan: Scan) -> float:
-    """The time of one tile on this CPU. Flags don't tell it: they depend on the libraries' kernels too."""
-    generator = torch.Generator().manual_seed(0)
-    table = torch.rand(1, 1024, 256, generator=generator, device="cpu").to(dtype)
-    times, product = [], Products()
-    for _ in range(4):
-        start = time.perf_counter()
-        scan(table[:, :512], table, 1, product)
-        times.append(time.perf_counter() - start)
-    return min(times)
+def has_bfloat16() -> bool:
+    """Whether torch multiplies bfloat16 by this CPU's own instructions."""
+    # The second test is oneDNN's, which its own variables can hold to an older instruction set.
+    return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _ranking_first(points: Tensor, queries: Tensor, space: Space, work: float) -> Backend | None:
+    """The ranking of whole numbers that tie so often that a screen would be wasted on them."""
+    if space.order < 2:
+        return integer_ranking(points, queries, space, _FEW_LEVELS if space.order else _MAX_LEVELS)
+    # A GPU would stall on the test, which most data fail.
+    if points.is_cpu and work > _SMALL_JOB and points.shape[2] >= 128:
+        return integer_ranking(points, queries, space, _FEW_LEVELS, _SPARSE_SQUARE)
+    return None
+
+
+def integer_ranking(
+    points: Tensor, queries: Tensor, space: Space, max_levels: int, max_square: float = torch.inf
+) -> Backend | None:
+    """The back end for whole numbers, if these are such, in the fastest dtype that keeps them exact."""
+    coding = Coding.of(points, queries, space, max_levels)
+    if coding is None or coding.largest > max_square:
+        return None
+    # Products of whole numbers up to 1,024 are exact in float16, and so in TF32.
+    dtype = torch.float16
+    if points.is_cpu:
+        dtype = torch.float32 if full_float32() else torch.float64
+        dtype = torch.bfloat16 if coding.largest <= _BFLOAT16_WHOLE and has_bfloat16() else dtype
+    return Backend("integers", partial(IntegerProposer, coding=coding, dtype=dtype))

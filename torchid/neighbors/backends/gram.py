@@ -17,6 +17,8 @@ _CENTRE_SAMPLE = 16
 class Gram(Proposer):
     """Proposes by ``|x|^2 + |y|^2 - 2 x . y`` about a centre of the points."""
 
+    reusable = True
+
     def __init__(self, points: Tensor, mask: Tensor | None) -> None:
         self._points, self._mask = points, mask
         # No TF32 setting reaches float64.
@@ -33,8 +35,8 @@ class Gram(Proposer):
         centred = (points - self._origin).to(self._dtype)
         return centred, torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square_()
 
-    def spares(self, k: int) -> int:
-        return k // 16 + 1 + self._points.shape[-1] // 1000
+    def __str__(self) -> str:
+        return f"one plain product in {self._dtype}"
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         centred, across = self._centred, self._squares.mT
@@ -49,10 +51,8 @@ class Gram(Proposer):
         # Beyond a 16th of the largest number a sum may overflow. The slack then does too, and no floor holds.
         slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
         select = smallest_coarsely if centred.is_cpu and self._dtype == torch.float32 else smallest
-        for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device):
+        for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device, least=128):
             scores = (squares[:, rows] + across).baddbmm_(asking[:, rows], centred.mT, alpha=-2)
-            if count > n_points:
-                scores = torch.nn.functional.pad(scores, (0, 1), value=math.inf)
             scores, indices = select(scores, count)
-            floors = slack[:, rows].add(scores.clamp_max(limits.max / 16), alpha=1 - 2 * error)
-            yield Proposal(rows, indices, floors.clamp_min_(0).sqrt_())
+            floor = slack[:, rows, 0].add(scores[..., -1].clamp_max(limits.max / 16), alpha=1 - 2 * error)
+            yield Proposal(rows, indices[..., :-1], floor.clamp_min_(0).sqrt_())

@@ -40,6 +40,12 @@ class Coding:
         plain = cls(space, None, math.inf)
         if space.period is not None or space.metric == "precomputed":
             return None
+        if space.order == 0:
+            # Any few values will do. Of two, one code is enough.
+            if len(points[:, :16].unique()) > max_levels:
+                return None
+            levels = torch.cat([rows.unique() for rows in both]).unique()
+            return cls._with_levels(space, levels[len(levels) == 2 :], both, max_levels)
         if any(plain._largest_square(rows[:, :4]) > _MAX_SQUARE for rows in both):
             return None
         if (largest := max(map(plain._largest_square, both))) > _MAX_SQUARE:
@@ -47,13 +53,15 @@ class Coding:
         if space.order == 2:
             return cls(space, None, largest)
         low, high = min(int(rows.min()) for rows in both), max(int(rows.max()) for rows in both)
-        if high - low >= max_levels or 16 * points.numel() * (high - low + 1) > budget(points.device):
+        levels = torch.arange(min(low + 1, high), high + 1, device=points.device)
+        return cls._with_levels(space, levels, both, max_levels - 1)
+
+    @classmethod
+    def _with_levels(cls, space: Space, levels: Tensor, both: list[Tensor], most: int) -> "Coding | None":
+        if len(levels) > most or 16 * both[0].numel() * len(levels) > budget(levels.device):
             return None
-        # Of two levels one code is enough.
-        first = low + (high > low and (space.order == 1 or high == low + 1))
-        levels = torch.arange(first, high + 1, device=points.device)
-        coding = cls(space, levels, math.inf)
-        return cls(space, levels, max(map(coding._largest_square, both)))
+        largest = max(map(cls(space, levels, math.inf)._largest_square, both))
+        return cls(space, levels, largest) if largest <= _MAX_SQUARE else None
 
     def _unrounded(self, rows: Tensor) -> Tensor:
         if self.levels is not None:
@@ -100,6 +108,9 @@ class IntegerProposer(Proposer):
         present = torch.ones_like(points[..., :1], dtype=torch.bool) if mask is None else mask[..., None]
         self._across = self._squares.where(torch.nn.functional.pad(present, padding), _FAR).mT
 
+    def __str__(self) -> str:
+        return f"a ranking of whole numbers in {self._table.dtype}"
+
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
         n_clouds, n_columns, width = self._table.shape
         for rows in chunks(queries.shape[1], 8 * n_clouds * (n_columns + width), queries.device, least=256):
@@ -115,5 +126,4 @@ class IntegerProposer(Proposer):
                 keys /= self._squares.mT.clamp_min(1).double()
             else:
                 keys = products.float().mul_(-2).add_(self._across).add_(squares)
-            indices = earliest(keys, count)
-            yield Proposal(rows, indices, torch.full_like(indices, math.inf, dtype=queries.dtype))
+            yield Proposal(rows, earliest(keys, count - 1), torch.full_like(squares[..., 0], math.inf))

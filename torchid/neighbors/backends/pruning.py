@@ -29,14 +29,12 @@ def cell_count(n_points: int, n_queries: int, needed: int, device: torch.device)
 class Pruner:
     """Finds each query's first ``needed`` neighbours in one cloud, cell by cell.
 
-    A query's neighbours within its own cell bound how far its true ones can be. ``wanted`` marks the
-    queries that matter, and ``drift`` is the larger of the points' and the queries'.
+    A query's neighbours within its own cell bound how far its true ones can be. ``drift`` is the
+    larger of the points' and the queries'.
     """
 
-    def __init__(
-        self, scanner: Scanner, n_cells: int, needed: int, wanted: Tensor | None, drift: Tensor
-    ) -> None:
-        self._scanner, self._needed, self._wanted, self._drift = scanner, needed, wanted, drift
+    def __init__(self, scanner: Scanner, n_cells: int, needed: int, drift: Tensor) -> None:
+        self._scanner, self._needed, self._drift = scanner, needed, drift
         self._cells = cells = Cells(scanner.points, n_cells)
         self._residents = self._groups = cells.members(cells.home)
         self._home = cells.home
@@ -80,8 +78,6 @@ class Pruner:
             if len(group)
         ]
         limits = queries.covering_score(torch.cat(bounds).to(norms.dtype), norms, self._drift[0, 0])
-        if self._wanted is not None:
-            limits = limits.where(self._wanted[0, rows], 0.0)
         reach = self._cells.reach(queries, rows, self._home[rows], limits.sqrt())[:n_cells]
         yield from zip(groups, self._cells.within(reach), limits.split(list(map(len, groups))), strict=True)
 

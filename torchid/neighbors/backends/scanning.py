@@ -1,7 +1,7 @@
 """Scanning tiles of scores for each query's best candidates, by torch or by FAISS."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,9 +12,11 @@ from torchid.neighbors.backends.screen import Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE, smallest
 
 Scan = Callable[[Tensor, Tensor, int, Products], tuple[Tensor, Tensor]]
-"""Facing rows and table rows to each row's ``count`` best scores and their columns."""
+"""Facing rows and table rows to each row's ``count`` best scores, ascending, and their columns.
 
-_STRIP = 768
+This is all that `Tiles` asks of a device: a fused kernel that stores no scores can take its place.
+"""
+
 _CPU_BLOCK, _CUDA_BLOCK = 2**16, 2**21
 
 
@@ -73,50 +75,10 @@ class Scanner:
             best, named = _merge(best, named, scores, columns + number * blocks[0].shape[1])
         return best, named
 
-    def can_halve(self, count: int) -> bool:
-        """Whether `both_ways` applies, and is quicker than `best`."""
-        own = self.queries is self.points and self._scan is torch_scan
-        return own and symmetry_pays(self.points.table, count)
-
-    def both_ways(self, count: int, n_rows: int) -> Iterator[Tile]:
-        """Score each strip of the points against itself and later ones only, and hand those their share."""
-        table, n_points = self.points.table, self.points.norms.shape[1]
-        strip = _strip(table)
-        best = table.new_full((1, table.shape[1], count), math.inf)
-        named = torch.full_like(best, n_points, dtype=torch.int64)
-
-        def offer(rows: slice, scores: Tensor, first_column: int) -> None:
-            scores, columns = smallest(scores, count)
-            best[:, rows], named[:, rows] = _merge(
-                best[:, rows], named[:, rows], scores, columns + first_column
-            )
-
-        for start in range(0, n_points, strip):
-            rows, first = slice(start, start + strip), min(start, table.shape[1] - strip)
-            scores = self._product(table[:, first:], self.points.facing(table[:, rows]))
-            scores[:, : start - first] = math.inf
-            offer(rows, scores.mT, first)
-            if rows.stop < n_points:
-                offer(slice(rows.stop, None), scores[:, rows.stop - first :], start)
-        for start in range(0, n_points, n_rows):
-            rows = slice(start, min(start + n_rows, n_points))
-            yield Tile(rows, best[:, rows], named[:, rows])
-
 
 def _merge(best: Tensor, named: Tensor, scores: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     best, places = smallest(torch.cat([best, scores], -1), best.shape[-1])
     return best, torch.cat([named, columns], -1).gather(-1, places)
-
-
-def symmetry_pays(table: Tensor, count: int) -> bool:
-    """Whether the products of a cloud with itself cost more than also selecting down their columns."""
-    n_clouds, n_points, width = table.shape
-    wide = width * table.itemsize**2 >= 64 * max(count, 16)
-    return n_clouds == 1 and table.is_cpu and wide and 8 * count <= _strip(table) <= n_points / 3
-
-
-def _strip(table: Tensor) -> int:
-    return min(_STRIP, _tile_rows(table, _STRIP)) // COLUMN_MULTIPLE * COLUMN_MULTIPLE
 
 
 def _padded(n_columns: int) -> int:

@@ -140,6 +140,14 @@ def _underflow(dtype: torch.dtype, n_features: int) -> float:
     return step * math.sqrt(n_features)
 
 
+def _sums_halves_in_float32() -> bool:
+    """Whether ``bmm(out_dtype=)`` works. It refuses float16 accumulation, and ROCm's CK library."""
+    cuda = torch.backends.cuda
+    return not cuda.matmul.allow_fp16_accumulation and not (
+        torch.version.hip and cuda.preferred_blas_library().name == "Ck"
+    )
+
+
 class Products:
     """Scores of facing rows against table rows, summed in float32 or better."""
 
@@ -150,9 +158,12 @@ class Products:
         """``(batch, m, n)`` scores, valid until the next call."""
         if left.device.type != "cpu":
             # Asked for a float16 result, cuBLAS may also add partial sums in float16.
-            with torch.autocast("cuda", enabled=False):
-                half = left.dtype == torch.float16
-                return torch.bmm(left, right.mT, out_dtype=torch.float32) if half else left @ right.mT
+            with torch.autocast("cpu" if left.is_meta else left.device.type, enabled=False):
+                if left.dtype == torch.float16 and _sums_halves_in_float32():
+                    return torch.bmm(left, right.mT, out_dtype=torch.float32)
+                # TF32 holds every float16.
+                wide = torch.promote_types(left.dtype, torch.float32)
+                return left.to(wide) @ right.to(wide).mT
         # Faulting in the pages of a new tile would take longer than filling it. Autocast leaves `out` alone.
         shape = (*left.shape[:2], right.shape[1])
         if self._buffer.dtype != left.dtype or len(self._buffer) < math.prod(shape):

@@ -1,0 +1,163 @@
+"""Sparse rows, and a user's own neighbours."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings, strategies as st
+from sklearn.neighbors import NearestNeighbors, kneighbors_graph
+
+import torchid
+from tests.neighbors.truth import assert_exact, curved
+from torchid.inputs import as_tensor
+from torchid.sparse import SparseRows, row_keys, used_columns
+
+
+def text(n_rows, n_features, n_words, seed=0):
+    """Counts of words that follow Zipf's law, with two rare ones in every row."""
+    rng = np.random.default_rng(seed)
+    words = (n_features ** rng.random((n_rows, n_words)) - 1).astype(int)
+    words[:, :2] = rng.integers(n_features, size=(n_rows, 2))
+    at = np.arange(words.size) // n_words, words.ravel()
+    return scipy.sparse.csr_array((np.ones(words.size), at), (n_rows, n_features))
+
+
+@pytest.fixture
+def never_dense(monkeypatch):
+    """Fails on a dense copy of more than a few rows."""
+    dense = SparseRows.contiguous
+
+    def checked(rows):
+        assert rows.shape[:-1].numel() <= 64 or rows.shape[-1] <= 64 or rows.graph
+        return dense(rows)
+
+    monkeypatch.setattr(SparseRows, "contiguous", checked)
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 2**16),
+    metric=st.sampled_from(["euclidean", "cosine", "manhattan"]),
+    n_words=st.sampled_from([2, 12]),
+    k=st.sampled_from([1, 5, 60]),
+    values=st.sampled_from(["counts", "weights", "near copies", "offset", "huge"]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    queries=st.sampled_from([None, "sparse", "dense"]),
+)
+def test_equals_brute_force(device, seed, metric, n_words, k, values, dtype, queries):
+    rng, X = np.random.default_rng(seed), text(200, 400, n_words, seed).toarray()
+    X *= 1 if values == "counts" else rng.lognormal(size=400) * (1e15 if values == "huge" else 1)
+    X[:40] = X[rng.integers(100, 103, 40)] * (1 + 1e-6 * rng.random((40, 400)) * (values == "near copies"))
+    X[:, 7] += 1e4 * (values == "offset")
+    X = X.astype(dtype)
+    dense = None if queries is None else X[::5]
+    asked = scipy.sparse.csc_matrix(dense) if queries == "sparse" else dense
+    found = torchid.knn(scipy.sparse.csr_array(X), k, metric, queries=asked, device=device)
+    assert found.distances.dtype == dtype
+    assert_exact(found, X, metric, queries=dense)
+    if values == "counts":
+        np.testing.assert_array_equal(found.indices, torchid.knn(X, k, metric, queries=dense).indices)
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_rows_too_many_to_be_dense_are_searched_as_they_are():
+    X = text(2000, 3_000_000, 20).astype(np.float32)
+    found = torchid.knn(X, 5, "cosine")
+    expected = NearestNeighbors(n_neighbors=5, metric="cosine").fit(X.astype(float)).kneighbors()[0]
+    np.testing.assert_allclose(found.distances, expected, rtol=1e-6)
+    assert (found.points != X).nnz == 0
+
+
+def test_masked_sparse_rows_may_hold_nan(device):
+    X, mask = text(300, 500, 8), np.arange(300) % 3 > 0
+    X.data[0] = np.nan
+    with pytest.raises(ValueError, match="NaN at row 0"):
+        torchid.knn(X, 3)
+    found, alone = torchid.knn(X, 3, "cosine", mask=mask, device=device), torchid.knn(X[mask], 3, "cosine")
+    np.testing.assert_array_equal(found.indices[mask], np.flatnonzero(mask)[alone.indices])
+
+
+def test_a_sparse_tensor_gives_tensors():
+    X = text(100, 500, 8).toarray()
+    assert torch.equal(
+        torchid.knn(torch.tensor(X).to_sparse(), 3).indices, torchid.knn(torch.tensor(X), 3).indices
+    )
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x: x[3:9],
+        lambda x: x[None][:, torch.tensor([4, 4, 1])],
+        lambda x: x.index_select(0, torch.arange(6)).view(2, 3, -1).flatten(0, -2),
+        lambda x: x[torch.arange(20) > 7][..., ::3],
+        lambda x: x[:, torch.tensor([9, 2])].detach().clone(),
+        lambda x: copy.deepcopy(pickle.loads(pickle.dumps(x[2:]))),
+    ],
+)
+def test_selecting_keeps_rows_sparse(select):
+    X = text(20, 30, 4)
+    rows, dense = select(as_tensor(X)), select(torch.tensor(X.toarray()))
+    assert isinstance(rows, SparseRows)
+    assert torch.equal(rows + 1, dense + 1)
+    with pytest.raises(RuntimeError, match="read-only"):
+        rows.mul_(2)
+
+
+def test_patches_keep_their_geometry_in_the_columns_that_they_use():
+    patches = as_tensor(text(30, 5000, 6))[torch.arange(30).view(5, 6)]
+    narrow = used_columns(patches)
+    assert narrow.shape[-1] <= 36
+    assert torch.equal(narrow @ narrow.mT, patches @ patches.mT)
+
+
+def test_row_keys_tell_equal_rows_from_those_that_hash_alike():
+    X = scipy.sparse.csr_array([[1, 0, 0], [0, 2, 0], [1, 1e-30, 0], [0, 2, 0], [0, 0, 0], [0, 0, 0]])
+    assert row_keys(as_tensor(X)).flatten().tolist() == [0, 1, 2, 1, 4, 4]
+
+
+POINTS = np.r_[curved(400, 3, 8), curved(400, 3, 8)[:1]].astype(float)
+
+
+def test_absent_entries_of_a_graph_are_not_neighbours(device):
+    graph, expected = kneighbors_graph(POINTS, 15, mode="distance"), torchid.knn(POINTS, 10)
+    found = torchid.knn(graph, 10, "precomputed", device=device)
+    np.testing.assert_allclose(found.distances, expected.distances, rtol=1e-9)
+    mask = np.arange(401) % 10 > 0
+    masked = torchid.knn(graph, 2, "precomputed", mask=mask, device=device)
+    np.testing.assert_array_equal(masked.indices, torchid.knn(POINTS, 2, mask=mask).indices)
+    with pytest.raises(ValueError, match="16 neighbours are needed, but the graph holds only 15"):
+        torchid.knn(graph, 16, "precomputed")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
+@pytest.mark.parametrize("with_itself", [False, True])
+def test_arrays_of_another_library(metric, with_itself):
+    search = NearestNeighbors(n_neighbors=6 + with_itself, metric=metric).fit(POINTS[:400])
+    distances, indices = search.kneighbors(POINTS[:400] if with_itself else None)
+    found = torchid.Neighbors.from_arrays(distances[:, ::-1], indices[:, ::-1], metric)
+    expected = torchid.knn(POINTS[:400], 6, "cosine" if metric == "cosine" else "euclidean")
+    np.testing.assert_array_equal(found.indices, expected.indices)
+    np.testing.assert_allclose(
+        found.distances, expected.space.to_lengths(torch.tensor(expected.distances)), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda d, i: torchid.knn((d, i), 2), "from_arrays"),
+        (lambda d, i: torchid.knn([i, d], 2), "from_arrays"),
+        (lambda d, i: torchid.Neighbors.from_arrays(i, d), "in that order"),
+        (lambda d, i: torchid.Neighbors.from_arrays(d[:9], i[:9]), "its own row"),
+        (lambda d, i: torchid.Neighbors.from_arrays(d, i[:, [0, 0, 1, 2, 3]]), "twice"),
+        (lambda d, i: torchid.Neighbors.from_arrays(-d, i), "Negative"),
+        (lambda d, i: torchid.Neighbors.from_arrays(d * np.nan, i), "NaN"),
+    ],
+)
+def test_misread_arrays_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(*NearestNeighbors().fit(POINTS).kneighbors())
