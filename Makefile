@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-simulated lint docs bench
+.PHONY: demo test test-simulated test-oldest lint docs bench
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py demo
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
+
+test-oldest: .venv-oldest/installed
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -32,4 +35,11 @@ bench: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e ".[test,lint,docs]"
+	touch $@
+
+# Every library at the lower bound that pyproject.toml declares. Its torch is a download of several GB.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	sed -nE '/^dependencies/,/^]/s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install -c .venv-oldest/bounds.txt -e . pytest pytest-xdist hypothesis cloudpickle numpydoc
 	touch $@
