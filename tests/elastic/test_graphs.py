@@ -97,7 +97,7 @@ def test_a_tangled_start_is_untangled(kind):
 def test_the_energy_on_tree23_is_below_elpigraphs(data_dir):
     X = np.loadtxt(data_dir / "tree23.data")
     for n_nodes, theirs in ((12, 0.047254), (20, 0.021957), (30, 0.015088)):
-        tree = PrincipalTree(n_nodes).fit(X)
+        tree = PrincipalTree(n_nodes, branching_penalty=0).fit(X)
         assert energy(X, tree.nodes_, tree.edges_) < theirs
 
 
@@ -148,7 +148,7 @@ def test_a_tiny_radius_is_reported_or_refused():
 
 def test_the_history_measures_each_step():
     X = star_data(200)[0]
-    tree = PrincipalTree(10).fit(X)
+    tree = PrincipalTree(10, branching_penalty=0).fit(X)
     last = {key: values[-1] for key, values in tree.history_.items()}
     assert tree.history_["n_nodes"] == list(range(2, 11))
     assert (last["barcode"], last["structural"]) == ("1||10", 10 + 9 + 3)
@@ -162,7 +162,7 @@ def test_the_history_measures_each_step():
 @pytest.mark.parametrize("n_forks", [1, 3, 5])
 def test_the_automatic_size_resolves_every_fork(n_forks):
     X = branching_tree(1500, 10, n_forks, random_state=0)[0]
-    tree = PrincipalTree("auto").fit(X)
+    tree = PrincipalTree("auto", branching_penalty=0).fit(X)
     assert len(tree.leaves_) == n_forks + 2
     assert len(tree.nodes_) < 40
 
@@ -232,7 +232,7 @@ def test_collapsing_the_link_between_two_forks(device):
 
 def test_the_penalty_and_pruning_tame_a_blob():
     X = np.random.default_rng(0).normal(size=(1000, 3))
-    tree = PrincipalTree(20).fit(X)
+    tree = PrincipalTree(20, branching_penalty=0).fit(X)
     assert degrees(tree).max() > 3
     assert degrees(PrincipalTree(20, branching_penalty=0.02).fit(X)).max() <= 3
     assert len(PrincipalTree(20, branching_penalty=1.0).fit(X).forks_) == 0

@@ -43,6 +43,19 @@ def check_indices(values: ArrayLike, name: str, n_nodes: int, columns: int | Non
     return index.astype(np.int64)
 
 
+def check_row_groups(groups: ArrayLike | None, name: str, n_rows: int) -> list[np.ndarray]:
+    """Row numbers, from a boolean mask, row numbers, or a list of such groups."""
+    if groups is None:
+        return []
+    nested = isinstance(groups, list | tuple) and any(getattr(x, "ndim", isinstance(x, list)) for x in groups)
+    found = [np.atleast_1d(as_tensor(rows, name).cpu().numpy()) for rows in (groups if nested else [groups])]
+    if any(rows.dtype == bool and rows.shape != (n_rows,) for rows in found):
+        raise ValueError(f"A mask in {name} must have shape ({n_rows},), an entry for each row of X.")
+    return [
+        np.flatnonzero(rows) if rows.dtype == bool else check_indices(rows, name, n_rows) for rows in found
+    ]
+
+
 def check_nodes(nodes: ArrayLike, name: str, n_features: int, n_nodes: int | None = None) -> Tensor:
     """Validated ``(nodes, features)`` positions that a user gave."""
     positions = check_points(nodes, name=name).detach().double()

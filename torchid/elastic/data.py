@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, all_reduce_sum, gather_objects, raise_on_all_ranks
-from torchid.elastic.assignment import add_by_owner, assign, dual, product, screening_type, widen
+from torchid.elastic.assignment import add_by_owner, assign, closeness, dual, product, screening_type, widen
 from torchid.memory import budget, chunks
 from torchid.numerics import PrincipalComponents, outlier_radius
 
@@ -15,13 +15,16 @@ _SPAN_ROWS = 2000
 # Each round of leaving out far rows moves the mean, which may bare rows that are less far.
 _OUTLIER_ROUNDS = 8
 _CENTRINGS = 4
+# No feature is taken to be known better than to this share of its variance.
+_LEAST_RESIDUAL = 1e-3
+# However thin a trajectory is, rows within the RMS distance of the data from it are not far.
+_RESOLUTION = 1.0
 
 
 class Rows:
     """Weighted wide rows in memory. ``weights`` of ``None`` are all 1."""
 
     group: Group = None
-    fence = math.inf
 
     def __init__(self, rows: Tensor, weights: Tensor | None, n_features: int) -> None:
         self.rows: Tensor | None = rows
@@ -66,7 +69,8 @@ class ScaledData(Rows):
     on the host, and each pass streams them. With ``span``, complete data of far more features than points are
     held as coordinates in their own span. Under a process group ``points`` are this rank's shard.
 
-    With ``drop_far``, rows beyond the `outlier_radius` of the mean are left out; ``kept`` lists the others.
+    With ``drop_far``, rows beyond the `outlier_radius` of the mean are left out: ``far`` marks them, and
+    ``kept`` lists the others.
     """
 
     def __init__(
@@ -77,18 +81,18 @@ class ScaledData(Rows):
         group: Group = None,
         span: bool = False,
         drop_far: bool = False,
-        robust: bool = False,
     ) -> None:
         self.points, self.device, self.group = points.detach(), device or points.device, group
         self.n_rows, self.n_features = points.shape
         self.weights = None if weights is None else weights.to(self.device, torch.float64)[:, None]
         self.centre = torch.zeros(self.n_features, dtype=torch.float64, device=self.device)
-        self.rows, self.outlier_radius = None, math.inf
+        self.rows = None
         self.kept: Tensor | None = None
+        self.far = torch.zeros(self.n_rows, dtype=torch.bool, device=self.device)
         self._span: PrincipalComponents | None = None
         self._set_frame()
         self.total_mass = self.mass
-        if drop_far or robust:
+        if drop_far:
             self._drop_far_rows()
         wide = self.n_rows <= min(_SPAN_ROWS, self.n_features / 2)
         if (
@@ -115,13 +119,23 @@ class ScaledData(Rows):
         weights = None if self.weights is None else self.weights[:, 0]
         for _ in range(_OUTLIER_ROUNDS):
             sizes = distances_from(self.points, self.centre)
-            self.outlier_radius = float(outlier_radius(sizes, weights, self.group))
-            kept = (sizes <= self.outlier_radius).nonzero()[:, 0]
+            self.far = sizes > outlier_radius(sizes, weights, self.group)
+            kept = (~self.far).nonzero()[:, 0]
             if not any(gather_objects(len(kept) != self.n_rows, self.group)):
                 break
             self.kept, self.n_rows = kept, len(kept)
             self.weights = None if weights is None else weights[kept, None]
             self._set_frame()
+
+    def ignore_far_from(self, nodes: Tensor) -> None:
+        """Give no weight to the rows beyond the `outlier_radius` of their nearest node. The frame stays."""
+        parts = [closeness(rows, nodes).amax(0) for rows, _ in self.blocks(len(nodes))]
+        sizes = torch.cat([nodes[:0, 0], *parts]).neg_().clamp_(min=0).sqrt_()
+        weights = torch.ones_like(sizes) if self.weights is None else self.weights[:, 0]
+        far = sizes > outlier_radius(sizes, weights, self.group).clamp(min=_RESOLUTION)
+        if lost := float(all_reduce_sum(weights @ far.double(), self.group)):
+            self.far[slice(None) if self.kept is None else self.kept] = far
+            self.weights, self.mass = (weights * ~far)[:, None], self.mass - lost
 
     def _set_frame(self) -> None:
         """Find the mean, the RMS distance from it and the total weight.
@@ -130,7 +144,7 @@ class ScaledData(Rows):
         """
         self.centre = torch.zeros_like(self.centre)
         for _ in range(_CENTRINGS):
-            (sums, lost), counts = self.centre.new_zeros(2, self.n_features), self.centre.new_zeros(4)
+            moments, counts = self.centre.new_zeros(3, self.n_features), self.centre.new_zeros(3)
             with raise_on_all_ranks(self.group):
                 for part in chunks(self.n_rows, 24 * self.n_features, self.device):
                     offsets = self._read(part).to(self.device, torch.float64) - self.centre
@@ -138,27 +152,29 @@ class ScaledData(Rows):
                         offsets.new_ones(len(offsets)) if self.weights is None else self.weights[part, 0]
                     )
                     if offsets.sum().isnan():
-                        lost += weights @ refuse_blank_rows(offsets, part.start).double()
-                        counts[2] += 1
+                        moments[2] += weights @ refuse_blank_rows(offsets, part.start).double()
+                        counts[1] += 1
                         offsets.nan_to_num_(0.0)
-                    sums += weights @ offsets
-                    counts[:2] += torch.stack([weights.sum(), weights @ offsets.norm(dim=1).square()])
-            counts[3] = self.n_rows
-            self.mass, squares, n_gaps, n_points = all_reduce_sum(counts, self.group).tolist()
+                    moments[0] += weights @ offsets
+                    moments[1] += weights @ offsets.square_()
+                    counts[0] += weights.sum()
+            counts[2] = self.n_rows
+            self.mass, n_gaps, n_points = all_reduce_sum(counts, self.group).tolist()
+            sums, squares, lost = all_reduce_sum(moments, self.group)
             if not 0 < self.mass < math.inf:
                 raise ValueError(f"sample_weight must have a finite sum above zero; it is {self.mass:g}.")
-            observed = self.mass - all_reduce_sum(lost, self.group)
+            observed = self.mass - lost
             if bool((unseen := observed <= 1e-12 * self.mass).any()):
                 raise ValueError(f"X has no observed value in column {int(unseen.byte().argmax())}.")
-            shift = all_reduce_sum(sums, self.group) / observed
-            self.centre, spread = self.centre + shift, squares - float(observed @ shift.square())
-            if not squares > 100 * spread:
+            shift = sums / observed
+            self.centre, self.variances = (
+                self.centre + shift,
+                (squares / observed - shift.square()).clamp(min=0),
+            )
+            spread = float(self.variances @ observed)
+            if not float(squares.sum()) > 100 * spread:
                 break
-        self.missing, self.n_points, self.scale = (
-            n_gaps > 0,
-            int(n_points),
-            math.sqrt(max(spread, 0.0) / self.mass),
-        )
+        self.missing, self.n_points, self.scale = n_gaps > 0, int(n_points), math.sqrt(spread / self.mass)
         if not math.isfinite(self.scale):
             raise ValueError("The squared distances in X overflow float64: rescale it.")
         if not self.scale:
@@ -170,6 +186,19 @@ class ScaledData(Rows):
     def encode(self, points: Tensor) -> Tensor:
         """Points of the data's space, centred and scaled."""
         return (points.to(self.device).double() - self.centre).div_(self.scale)
+
+    def enter(self, points: Tensor) -> Tensor:
+        """Points of the data's space in this frame, also if that is the data's span."""
+        encoded = self.encode(points)
+        return encoded if self._span is None else self._span.transform(encoded)
+
+    def residual_variances(self, nodes: Tensor, sums: Tensor) -> Tensor:
+        """Each feature's variance about the nodes, in the data's units, from the ``sums`` that those own."""
+        size, lift = self.n_features, (lambda x: x) if self._span is None else self._span.inverse_transform
+        seen = sums[:, size + 2 :] if self.missing else sums[:, size + 1, None]
+        nodes, pulls = lift(nodes), lift(sums[:-1, :size])
+        explained = (nodes * (2 * pulls - seen[:-1] * nodes)).sum(0) / seen.sum(0) * self.scale**2
+        return torch.maximum(self.variances - explained, _LEAST_RESIDUAL * self.variances)
 
     def decode(self, nodes: Tensor) -> Tensor:
         """Nodes of this frame, in the data's space."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchid.distributed import all_reduce_sum, gather_rows
 from torchid.elastic.assignment import closeness, dual, product, widen
 from torchid.elastic.data import Rows, ScaledData
-from torchid.numerics import PrincipalComponents, leading_axes
+from torchid.numerics import PrincipalComponents, leading_axes, smaller_gram
 
 _FILLS, _FILL_TOL = 50, 1e-2
 _MIN_SPAN_FEATURES = 200
@@ -28,9 +28,11 @@ class Sketch:
     gaps filled; `leave` brings nodes back to the cloud's frame.
     """
 
-    def __init__(self, cloud: Rows, n_cells: int, span: bool, n_axes: int = 3) -> None:
+    def __init__(
+        self, cloud: Rows, n_cells: int, span: bool, n_axes: int = 3, remote_share: float = 0.5
+    ) -> None:
         axes, spreads = principal_axes(cloud, n_axes)
-        self.cells, self.axes = summarize(cloud, axes, n_cells), axes * spreads[:, None]
+        self.cells, self.axes = summarize(cloud, axes, n_cells, remote_share), axes * spreads[:, None]
         self._span: PrincipalComponents | None = None
         size = cloud.n_features
         wide = size >= _MIN_SPAN_FEATURES and 2 * self.cells.n_rows <= cloud.width
@@ -47,7 +49,12 @@ class Sketch:
             self.cells = Rows(rows, self.cells.weights, rows.shape[1] - 2)
             self.axes = self._span.transform(self.axes)
 
+    def enter(self, points: Tensor) -> Tensor:
+        """Points of the cloud's frame, among the cells."""
+        return points if self._span is None else self._span.transform(points.nan_to_num(0.0))
+
     def leave(self, nodes: Tensor) -> Tensor:
+        """The inverse of `enter`."""
         return nodes if self._span is None else self._span.inverse_transform(nodes.to(self.axes.device))
 
 
@@ -59,9 +66,11 @@ def fill_gaps(values: Tensor, observed: Tensor) -> Tensor:
     """
     filled, ahead, gaps = values, values, 1 - observed
     for step in range(_FILLS):
-        gram = ahead @ ahead.mT
+        gram = smaller_gram(ahead)
         ridge = gram.diagonal().mean() * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-        previous, filled = filled, torch.addcmul(values, gaps, torch.linalg.solve(gram + ridge, gram) @ ahead)
+        shrink = torch.linalg.solve(gram + ridge, gram)
+        guess = shrink @ ahead if len(gram) == len(ahead) else ahead @ shrink
+        previous, filled = filled, torch.addcmul(values, gaps, guess)
         if filled.dist(ahead) <= _FILL_TOL * gram.trace().sqrt():
             break
         ahead = filled.lerp(previous, -step / (step + 3))
@@ -111,22 +120,24 @@ def principal_scores(cloud: ScaledData, n_axes: int) -> tuple[Tensor, Tensor, Te
     return scores, axes, spreads
 
 
-def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
+def summarize(cloud: Rows, axes: Tensor, n_cells: int, remote_share: float = 0.5) -> Rows:
     """At most ``n_cells`` weighted mean rows, the same on every rank: the Voronoi cells of a sample of rows.
 
-    The energy on the cells is the energy on the points if each cell's points share an owner. Half of the
-    sample is uniform. The rest is drawn by squared distance from that half, so that rare, remote groups get
-    cells of their own. In place of a random number each row has a hash of its distance to a landmark that
-    the principal ``axes`` place.
+    The energy on the cells is the energy on the points if each cell's points share an owner. Part of the
+    sample is uniform. The ``remote_share`` is drawn by squared distance from that part, so that rare, remote
+    groups get cells of their own. In place of a random number each row has a hash of its distance to a
+    landmark that the principal ``axes`` place.
     """
     size = cloud.n_features
     mixture = axes.new_tensor([[(k + math.e) ** -0.5 for k in range(len(axes))]])
     landmark = dual(mixture @ axes, cloud.width)[0]
-    uniform = _sample(cloud, landmark, n_cells // 2)
+    uniform = _sample(cloud, landmark, int(n_cells * (1 - remote_share)))
     nearest = closeness(widen(uniform[:_PROBES]), uniform).topk(min(2, len(uniform)), dim=0).values[-1]
     dtype = cloud.precision(n_cells, -_SLACK * float(nearest.median()))
-    remote = _sample(cloud, landmark, n_cells - len(uniform), dual(uniform, cloud.width).to(dtype))
-    sums = cloud.sums(torch.cat([uniform, remote]), dtype=dtype)
+    seeds = [uniform]
+    if remote_share:
+        seeds.append(_sample(cloud, landmark, n_cells - len(uniform), dual(uniform, cloud.width).to(dtype)))
+    sums = cloud.sums(torch.cat(seeds), dtype=dtype)
     sums = sums[sums[:, size + 1] > 0]
     masses = sums[:, size + 1, None]
     return Rows(sums / masses, masses, size)
@@ -135,26 +146,28 @@ def summarize(cloud: Rows, axes: Tensor, n_cells: int) -> Rows:
 def _sample(cloud: Rows, landmark: Tensor, count: int, duals: Tensor | None = None) -> Tensor:
     """The ``count`` distinct points of least hash, or least hash per squared distance from ``duals``."""
 
-    def least(hashes: Tensor, priorities: Tensor) -> Tensor:
-        ordered, order = hashes.sort()
+    def least(fingerprints: Tensor, priorities: Tensor) -> Tensor:
+        ordered, order = fingerprints.sort()
         distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > 1e-9) & (priorities[order] < math.inf)]
         return distinct[priorities[distinct].argsort(stable=True)[:count]]
 
-    keys = landmark.new_empty(2, cloud.n_rows)
-    (hashes, priorities), start = keys, 0
+    # Rows that mirror each other share a hash, so copies are told by a direction that no symmetry keeps.
+    generic = torch.arange(1, cloud.width + 1, device=cloud.device).double().square().sin()
+    probes, keys = torch.stack([generic, landmark]), landmark.new_empty(2, cloud.n_rows)
+    (fingerprints, priorities), start = keys, 0
     for rows, _ in cloud.blocks(0 if duals is None else len(duals)):
         part, start = slice(start, start + len(rows)), start + len(rows)
-        keys[:, part] = (rows @ landmark * (math.pi * 2**14)).remainder(1.0)
+        keys[:, part] = (probes @ rows.mT * (math.pi * 2**14)).remainder(1.0)
         if duals is not None:
             squared = -product(duals, rows.to(duals.dtype)).amax(0)
             apart = squared > 1e-13 * (1 + rows[:, cloud.n_features])
-            priorities[part] = torch.where(apart, hashes[part] / squared, math.inf)
+            priorities[part] = torch.where(apart, priorities[part] / squared, math.inf)
     if cloud.weights is not None:
         priorities.masked_fill_(cloud.weights[:, 0] == 0, math.inf)
     # Sorting all the rows is only needed where most are repeats.
     chosen = priorities.topk(min(8 * count, cloud.n_rows), largest=False, sorted=False).indices
     if len(chosen := chosen[least(*keys[:, chosen])]) < count and 8 * count < cloud.n_rows:
-        chosen = least(hashes, priorities)
+        chosen = least(fingerprints, priorities)
     points = cloud.take(chosen)[:, : cloud.n_features]
     if cloud.group is None:
         return points

@@ -1,6 +1,6 @@
 """Numerical building blocks that several parts share."""
 
-from torchid.numerics.outliers import inlier_mask, outlier_radius, weighted_quantile
+from torchid.numerics.outliers import BULK_SHARE, inlier_mask, outlier_radius, weighted_quantile
 from torchid.numerics.pca import (
     PrincipalComponents,
     covariance_spectrum,
@@ -11,6 +11,7 @@ from torchid.numerics.pca import (
 from torchid.numerics.tensors import as_words, flagged_rows, full_float32, median, take_rows, tree_roots
 
 __all__ = [
+    "BULK_SHARE",
     "PrincipalComponents",
     "as_words",
     "covariance_spectrum",

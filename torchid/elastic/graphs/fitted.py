@@ -2,12 +2,14 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 import torch
+from scipy.sparse.csgraph import connected_components
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -18,8 +20,10 @@ from torchid.elastic.data import ScaledData
 from torchid.elastic.energy import make_springs, primitive_stars
 from torchid.elastic.fitting import Problem
 from torchid.elastic.graphs import edits
+from torchid.elastic.graphs.inference import Start
 from torchid.elastic.graphs.metro import metro_layout
-from torchid.elastic.graphs.structure import Places, Skeleton, adjacency, branches, degrees
+from torchid.elastic.graphs.structure import Places, Skeleton, adjacency, branches, degrees, shape_name
+from torchid.elastic.periodic import Circles
 from torchid.elastic.trajectories import TrajectoryMixin
 from torchid.inputs import ArrayLike, Output, as_tensor, check_count, check_number, float_type
 from torchid.progress import progress_bar
@@ -61,6 +65,22 @@ class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerM
         Each edge's index into ``branches_``.
     leaves_, forks_ : array of int
         The nodes of degree 1, and of degree 3 or more.
+    shape_ : str
+        ``"line"``, ``"tree"``, ``"cycle"``, ``"graph"`` (loops with forks) or ``"forest"`` (separate pieces).
+        ``"none"`` says that the data form no trajectory; the graph is then a plain curve.
+    support_ : array of shape (branches,) or None
+        The share of the subsamples that found each branch; ``None`` after a plain search.
+    bridges_ : array of shape (edges,)
+        Whether each edge crosses a gap in the data.
+    pieces_ : array of shape (nodes,)
+        Each node's connected piece.
+    n_pieces_ : int
+        The number of those.
+    roots_ : array of int
+        Where `pseudotime` starts by default: the known starts, and in each piece without one, an end of its
+        longest path.
+    resultant_lengths_ : array of shape (nodes, periodic features) or None
+        With a ``period``, how closely each node's rows agree on each angle: from 0 to about 1.
     n_fixed_ : int
         The number of fixed nodes, which come first in ``nodes_``.
     history_ : dict of lists
@@ -72,33 +92,93 @@ class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerM
     stretch: float
     bend: float
     progress: bool | None
+    period: ArrayLike | None
     n_fixed_: int
+    shape_: str
+    roots_: Any
     _n_features_out = 2
 
-    _saved = "branches_ edge_branches_ leaves_ forks_ history_ n_fixed_"
+    _saved = (
+        "branches_ edge_branches_ leaves_ forks_ history_ n_fixed_ "
+        "shape_ support_ bridges_ pieces_ n_pieces_ roots_ resultant_lengths_"
+    )
 
-    def _settle(
-        self, cloud: ScaledData, nodes: Tensor, edges: np.ndarray, radius: float, output: Output, move: bool
-    ) -> None:
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        graph = super()._from_state(state)
+        if "nodes_" in state and "shape_" not in state:
+            # Format 1 knew only the plain search, and measured pseudotime from node 0.
+            output, graph.resultant_lengths_ = Output.like(graph.nodes_), None
+            graph._describe(Start(as_tensor(graph.nodes_), _host(graph.edges_)), output, roots=[0])
+        return graph
+
+    def _circles(self) -> Circles | None:
+        return None if self.period is None else Circles(self.period, self.n_features_in_)
+
+    def _embed(self, points: Tensor) -> Tensor:
+        return circles.embed(points[:]) if (circles := self._circles()) else points
+
+    def _restore(self, points: Tensor) -> Tensor:
+        return circles.restore(points)[0] if (circles := self._circles()) else points
+
+    def _nodes(self, points: Tensor | None = None) -> Tensor:
+        nodes, circles = as_tensor(self.nodes_) if points is None else super()._nodes(points), self._circles()
+        return circles.embed(nodes, as_tensor(self.resultant_lengths_).to(nodes)) if circles else nodes
+
+    def _settle(self, cloud: ScaledData, start: Start, radius: float, output: Output, move: bool) -> None:
         """Take on a graph in the cloud's frame, after EM on all the rows if ``move``."""
-        size = len(nodes)
+        size, edges = len(start.nodes), start.edges
         springs = make_springs(edges, primitive_stars(edges, size), self.stretch, self.bend)
-        problem = Problem(cloud, springs, size, radius, self.n_fixed_)
-        fit = problem.relax(nodes.to(cloud.device), self.tol, self.max_iter if move else 0, self.progress)
-        fit.converged |= not move
-        self._keep(fit, cloud, radius, output)
-        paths, labels = branches(edges, size)
-        degree = degrees(edges, size)
-        self.branches_ = [output(torch.from_numpy(path)) for path in paths]
-        self.edges_, self.edge_branches_, self.leaves_, self.forks_ = (
-            output(torch.from_numpy(values))
-            for values in (edges, labels, *(degree == 1).nonzero(), *(degree > 2).nonzero())
+        problem = Problem(cloud, springs, size, radius, start.n_fixed)
+        fit = problem.relax(
+            start.nodes.to(cloud.device), self.tol, self.max_iter if move else 0, self.progress
         )
+        fit.converged |= not move
+        self._keep(fit, cloud, radius, output, [edges])
+        self.n_fixed_, self.resultant_lengths_ = start.n_fixed, None
+        if circles := self._circles():
+            self.nodes_, self.resultant_lengths_ = map(output, circles.restore(as_tensor(self.nodes_)))
+        self._describe(start, output)
+
+    def _describe(self, start: Start, output: Output, roots: Sequence[int] = ()) -> None:
+        """Set the attributes that follow from the edges."""
+        edges, size = start.edges, len(start.nodes)
+        (paths, labels), degree = branches(edges, size), degrees(edges, size)
+        n_pieces, pieces = connected_components(adjacency(edges, size))
+        bridges = (_host(self.masses_)[edges] == 0).all(1) if start.bridges is None else start.bridges
+        self.branches_ = [output(torch.from_numpy(path)) for path in paths]
+        self.edges_, self.edge_branches_, self.bridges_, self.pieces_, self.leaves_, self.forks_ = (
+            output(torch.from_numpy(values))
+            for values in (
+                edges,
+                labels,
+                bridges,
+                pieces.astype(np.int64),
+                *(degree == 1).nonzero(),
+                *(degree > 2).nonzero(),
+            )
+        )
+        self.n_pieces_, self.support_ = int(n_pieces), None
+        self.shape_ = shape_name(degree, n_pieces) if start.is_trajectory else "none"
+        if start.support is not None:
+            support = [np.median(start.support[labels == branch]) for branch in range(len(paths))]
+            self.support_ = output(torch.from_numpy(np.array(support)))
+        self._set_roots(roots)
+
+    def _set_roots(self, known: Sequence[int]) -> None:
+        """Take the ``known`` roots, and in each other piece an end of its longest path."""
+        pieces, roots = _host(self.pieces_), list(dict.fromkeys(known))
+        reach = _host(self._skeleton().between_nodes().nan_to_num(posinf=0.0).amax(1))
+        leaf = np.isin(np.arange(len(pieces)), _host(self.leaves_))
+        for piece in np.setdiff1d(pieces, pieces[roots]):
+            inside = pieces == piece
+            reaches = reach * (inside & leaf) if leaf[inside].any() else inside
+            roots.append(int((reaches >= (1 - 1e-9) * reaches.max()).argmax()))
+        self.roots_ = Output.like(self.nodes_)(torch.from_numpy(np.array(roots, dtype=np.int64)))
 
     def _skeleton(self, points: Tensor | None = None) -> Skeleton:
         check_is_fitted(self, "nodes_")
-        nodes = as_tensor(self.nodes_) if points is None else self._nodes(points)
-        return Skeleton(nodes, _host(self.edges_))
+        return Skeleton(self._nodes(points), _host(self.edges_))
 
     def _places(self, X: ArrayLike) -> tuple[Skeleton, Places]:
         points = self._points(X)
@@ -134,7 +214,7 @@ class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerM
         Returns
         -------
         array of shape (points,)
-            Indices into ``branches_``; -1 beyond the trimming radius.
+            Indices into ``branches_``; -1 beyond the trimming radius or ``outlier_radius_``.
         """
         places = self._places(X)[1]
         labels = as_tensor(self.edge_branches_).to(places.edge.device)[places.edge]
@@ -178,25 +258,54 @@ class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerM
             first.lerp(second, places.position.clamp(0, 1)[:, None]).to(float_type(points.dtype))
         )
 
-    def pseudotime(self, X: ArrayLike, root: int = 0) -> Any:
-        """Each point's distance along the graph from a node.
+    def pseudotime(self, X: ArrayLike, root: ArrayLike | None = None) -> Any:
+        """Each point's distance along the graph from the nearest root.
 
-        It runs on past the leaves, so the points there don't tie; past the root itself it is negative.
+        It runs on past the leaves, so the points there don't tie; past a root itself it is negative. On a
+        cycle with one root it goes once round. In a piece without a root it is inf.
 
         Parameters
         ----------
         X : array-like of shape (points, features)
             The rows. NaN marks a missing value.
-        root : int
-            The node.
+        root : int or list of int, optional
+            The node or nodes where time starts; by default ``roots_``.
 
         Returns
         -------
         array of shape (points,)
         """
         skeleton, places = self._places(X)
-        source = int(check_indices([as_tensor(root, "root").tolist()], "root", len(skeleton.nodes))[0])
-        return Output.like(X)(skeleton.pseudotime(places, source))
+        return Output.like(X)(skeleton.pseudotime(places, self._root_nodes(root)))
+
+    def phase(self, X: ArrayLike, root: int | None = None) -> Any:
+        """Each point's angle round the graph's longest loop. Points off the loop get that of its nearest
+        node.
+
+        Parameters
+        ----------
+        X : array-like of shape (points, features)
+            The rows. NaN marks a missing value.
+        root : int, optional
+            The angle is 0 at the loop's node that is nearest to this one; by default to ``roots_``.
+
+        Returns
+        -------
+        array of shape (points,)
+            From 0 up to 2 pi, in proportion to the length along the loop; inf in another piece.
+        """
+        skeleton, places = self._places(X)
+        if not (loops := skeleton.loops()):
+            raise ValueError(f"A phase needs a loop, and this graph has none: its shape_ is {self.shape_!r}.")
+        start = skeleton.between_nodes(self._root_nodes(root)).cpu().numpy()[loops[0]].argmin()
+        along, length = skeleton.round_loop(places, np.roll(loops[0], -start))
+        return Output.like(X)(along * (2 * math.pi / length))
+
+    def _root_nodes(self, root: ArrayLike | None) -> np.ndarray:
+        given = _host(self.roots_ if root is None else root).reshape(-1)
+        if not len(given):
+            raise ValueError("root must name at least one node.")
+        return np.unique(check_indices(given, "root", len(self.nodes_)))
 
     def graph_distances(self, X: ArrayLike | None = None, Y: ArrayLike | None = None) -> Any:
         """Distances along the graph, between rows or between the nodes.
@@ -272,7 +381,22 @@ class FittedGraph(TrajectoryMixin, ClassNamePrefixFeaturesOutMixin, TransformerM
     ) -> Self:
         edited, cloud = copy.copy(self), self._cloud(X, weights, None, reset=False)
         radius = (self.trimming_radius_ or math.inf) / cloud.scale
-        edited._settle(cloud, cloud.encode(nodes), edges, radius, Output.like(X), move)
+        # Each edge inherits from the old edge nearest its middle, and each root passes to the nearest node.
+        old = self._skeleton(nodes)
+        nodes = nodes.to(old.nodes)
+        source = _host(old.locate(nodes[torch.from_numpy(edges).to(nodes.device)].mean(1)).edge)
+        support = None if self.support_ is None else _host(self.support_)[_host(self.edge_branches_)[source]]
+        is_trajectory = self.shape_ != "none" or len(edges) >= len(nodes)
+        start = Start(
+            cloud.encode(nodes), edges, self.n_fixed_, support, _host(self.bridges_)[source], is_trajectory
+        )
+        edited._settle(cloud, start, radius, Output.like(X), move)
+        roots = _host(self.roots_)
+        apart = _host(torch.cdist(old.nodes, nodes))[roots]
+        # An extended leaf is one edge from its successor.
+        onward = np.isin(roots, _host(self.leaves_))[:, None] & (degrees(edges, len(nodes)) == 1)
+        onward &= adjacency(edges, len(nodes)).toarray()[apart.argmin(1)] > 0
+        edited._set_roots(np.where(onward.any(1) & (not move), onward.argmax(1), apart.argmin(1)).tolist())
         return edited
 
     def refit(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:

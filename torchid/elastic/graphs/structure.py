@@ -51,6 +51,15 @@ def branches(edges: np.ndarray, n_nodes: int) -> tuple[list[np.ndarray], np.ndar
     return paths, label
 
 
+def shape_name(degree: np.ndarray, n_pieces: int) -> str:
+    """What a graph with these degrees is called."""
+    if n_pieces > 1:
+        return "forest"
+    if degree.sum() >= 2 * len(degree):
+        return "graph" if degree.max() > 2 else "cycle"
+    return "tree" if degree.max() > 2 else "line"
+
+
 @dataclass
 class Places:
     """Points on a graph: an ``edge``, a ``position`` from its first node (0) to its second (1), and the
@@ -75,9 +84,42 @@ class Skeleton:
         """The edges' lengths; an edge of no length stays an edge."""
         return adjacency(self.edges, len(self.nodes), self.lengths.cpu().numpy().clip(1e-300))
 
-    def between_nodes(self, source: int | None = None) -> Tensor:
-        """Lengths of the shortest paths: ``(nodes, nodes)``, or ``(nodes,)`` from one source."""
-        return torch.from_numpy(dijkstra(self.adjacency(), indices=source)).to(self.nodes)
+    def between_nodes(self, sources: np.ndarray | None = None) -> Tensor:
+        """Lengths of the shortest paths: ``(nodes, nodes)``, or ``(nodes,)`` from the nearest source."""
+        lengths = dijkstra(self.adjacency(), indices=sources, min_only=sources is not None)
+        return torch.from_numpy(lengths).to(self.nodes)
+
+    def loops(self) -> list[np.ndarray]:
+        """The shortest loop through each branch that lies on one, as nodes in order; the longest first."""
+        (paths, labels), lengths, found = (
+            branches(self.edges, len(self.nodes)),
+            self.lengths.cpu().numpy(),
+            [],
+        )
+        for index, path in enumerate(paths):
+            others = adjacency(
+                self.edges[labels != index], len(self.nodes), lengths[labels != index].clip(1e-300)
+            )
+            back, previous = dijkstra(others, indices=path[0], return_predecessors=True)
+            if back[path[-1]] < np.inf:
+                loop = list(path)
+                while loop[-1] != path[0]:
+                    loop.append(previous[loop[-1]])
+                found.append((-back[path[-1]] - lengths[labels == index].sum(), index, np.array(loop[:-1])))
+        return [loop for *_, loop in sorted(found)]
+
+    def round_loop(self, places: Places, loop: np.ndarray) -> tuple[Tensor, float]:
+        """How far round a loop, from its first node, each place lies or leaves it; and its length."""
+        graph = self.adjacency()
+        steps = graph[loop, np.roll(loop, -1)]
+        at_loop, length = np.full(len(self.nodes), np.inf), float(steps.sum())
+        at_loop[loop] = steps.cumsum() - steps
+        nearest = dijkstra(graph, indices=loop, min_only=True, return_predecessors=True)[2]
+        at_nodes = np.where(nearest >= 0, at_loop[nearest.clip(0)], np.inf)
+        first, second = torch.from_numpy(at_nodes).to(self.nodes)[self.ends[places.edge]].unbind(1)
+        step = (second - first + length / 2).remainder(length) - length / 2
+        along = (first + places.position.clamp(0, 1) * step).remainder(length)
+        return along.nan_to_num(torch.inf), length
 
     def locate(self, points: Tensor) -> Places:
         """The nearest places to ``(points, features)``, which may have gaps."""
@@ -113,13 +155,19 @@ class Skeleton:
         via_first = to_nodes[..., first] + places.position.abs() * length
         return torch.minimum(via_first, to_nodes[..., second] + (1 - places.position).abs() * length)
 
-    def pseudotime(self, places: Places, root: int) -> Tensor:
-        """``(places,)`` distances from a node; negative past the root itself, if it is a leaf."""
-        times, ends = self._via_ends(places, self.between_nodes(root)), self.ends[places.edge]
-        behind = ((ends[:, 0] == root) & (places.position < 0)) | (
-            (ends[:, 1] == root) & (places.position > 1)
-        )
-        return torch.where(behind, -times, times)
+    def pseudotime(self, places: Places, roots: np.ndarray) -> Tensor:
+        """``(places,)`` distances from the nearest root: negative past one that is a leaf, and once round a
+        cycle that has one.
+        """
+        times, size = self._via_ends(places, self.between_nodes(roots)), len(self.nodes)
+        is_root = torch.from_numpy(np.isin(self.edges, roots)).to(self.ends.device)[places.edge]
+        behind = (is_root[:, 0] & (places.position < 0)) | (is_root[:, 1] & (places.position > 1))
+        times, degree = torch.where(behind, -times, times), degrees(self.edges, size)
+        for path in branches(self.edges, size)[0]:
+            if (degree[path] == 2).all() and len(start := np.flatnonzero(np.isin(path[:-1], roots))) == 1:
+                along = self.round_loop(places, np.roll(path[:-1], -start[0]))[0]
+                times = torch.where(along.isfinite(), along, times)
+        return times
 
     def between(self, sources: Places, targets: Places) -> Tensor:
         """``(sources, targets)`` distances along the graph."""
