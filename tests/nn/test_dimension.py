@@ -50,6 +50,37 @@ def test_it_equals_the_estimator_with_exact_and_near_copies(device):
     torch.testing.assert_close(IntrinsicDimension(pointwise=True)(Z), fit.dimension_pw_.float())
 
 
+def views(noise, n_views=4, n_features=32, device="cpu"):
+    samples = normal(64, n_features, dtype=torch.float64).repeat(n_views, 1)
+    return (samples + noise * normal(*samples.shape, seed=1, dtype=torch.float64)).to(device)
+
+
+@pytest.mark.parametrize(("n_views", "queued"), [(4, False), (2, False), (4, True)])
+def test_views_fade_into_one_point(n_views, queued, device):
+    layer = IntrinsicDimension(queue=MemoryQueue(64, 32) if queued else None).to(device)
+    layer(normal(64, 32, seed=2, device=device))
+    layer.eval()
+    noises = [*(0.8 * 0.9**step for step in range(12)), 0.03, 0.023, 1e-4, 1e-9, 0]
+    results = [value_and_gradient(layer, views(noise, n_views, device=device)) for noise in noises]
+    values, gradients = (torch.stack(column) for column in zip(*results, strict=True))
+    # Before any views are found, the plain estimate falls by up to a fifth with each of these steps.
+    assert values.log().diff().abs().max() < 0.25
+    assert gradients.norm(dim=-1).min() > 0
+    # Its direction turns wherever two neighbours swap places, as on independent points.
+    assert gradients.flatten(1).norm(dim=1).log().diff().abs().max() < 0.7
+    torch.testing.assert_close(gradients[-2], gradients[-1], rtol=1e-4, atol=1e-7)
+    samples = views(0, 1, device=device)
+    reference = torch.cat([samples, normal(64, 32, seed=2, device=device)]) if queued else None
+    torch.testing.assert_close(values[-2:], harmonic(brute_force(samples, 10, reference)).expand(2))
+
+
+def test_the_gradient_of_blended_views_is_the_derivative(device):
+    Z = torch.stack([views(0.05, 3, 8, device)[:150], normal(150, 8, dtype=torch.float64, device=device)])
+    for layer in IntrinsicDimension(4), IntrinsicDimension(4, pointwise=True):
+        assert torch.autograd.gradcheck(layer, Z.requires_grad_(), fast_mode=True)
+    torch.testing.assert_close(IntrinsicDimension(4)(Z), torch.stack([*map(IntrinsicDimension(4), Z)]))
+
+
 def test_a_masked_batch_equals_a_loop(device):
     Z, sizes = normal(2, 2, 60, 6, device=device), torch.tensor([[60, 11], [35, 48]], device=device)
     mask = torch.arange(60, device=device).flip(0) < sizes[..., None]
@@ -109,6 +140,7 @@ def test_the_queue_holds_the_latest_training_points(device):
         IntrinsicDimension(4),
         IntrinsicDimension(4, pointwise=True),
         DimensionLoss(2, k=4),
+        DimensionLoss(direction="up", k=4, pointwise=True),
         lambda Z: DimensionLoss(2, k=4)(Z, torch.arange(24).view(2, 12) % 5 > 0),
         lambda Z: DimensionLoss(2, k=4)(Z, reference=normal(20, 3, seed=1)),
     ],
@@ -160,6 +192,56 @@ def test_the_forms_of_the_loss():
         assert float(DimensionLoss(*settings)(Z)) == pytest.approx(float(expected))
 
 
+def test_the_loss_on_each_point(device):
+    Z = normal(100, 6, device=device)
+    for loss, form in [
+        (DimensionLoss(direction="up", pointwise=True), lambda d: -d.log()),
+        (DimensionLoss(5, "down", pointwise=True), lambda d: (d / 5).log().relu().square()),
+    ]:
+        truth = value_and_gradient(lambda Z, form=form: form(brute_force(Z, 10)).mean().float(), Z)
+        torch.testing.assert_close(value_and_gradient(loss, Z), truth, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 3, 10])
+def test_a_short_batch_uses_the_neighbours_it_has(n_rows, device):
+    Z = normal(30, 5, device=device)
+    value, gradient = value_and_gradient(DimensionLoss(2), Z[:n_rows])
+    masked = value_and_gradient(DimensionLoss(2), Z, torch.arange(30, device=device) < n_rows)
+    torch.testing.assert_close((value, gradient), (masked[0], masked[1][:n_rows]))
+    expected = (harmonic(brute_force(Z[:n_rows], n_rows - 1)) / 2).log().square() if n_rows > 2 else 0
+    assert float(value) == pytest.approx(float(expected), rel=1e-4)
+    assert bool(gradient.any()) == (n_rows > 2)
+
+
+@pytest.mark.parametrize("overflowed", [slice(3, 4), slice(None)])
+def test_a_scaler_skips_an_overflowed_batch_and_the_queue_survives_it(overflowed):
+    shift, Z = torch.zeros(40, 5, requires_grad=True), normal(40, 5)
+    optimizer, scaler = torch.optim.SGD([shift], 0.1), torch.amp.GradScaler("cpu")
+    loss, broken = DimensionLoss(2, queue=MemoryQueue(64, 5)), normal(40, 5, seed=1)
+    broken[overflowed, 0] = math.inf
+    for batch in broken, Z:
+        optimizer.zero_grad()
+        value = loss(batch + shift)
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert bool(value.isfinite()) == bool(shift.any()) == (batch is Z)
+    assert shift.isfinite().all()
+
+
+def queue_after_training(rank, group):
+    layer = IntrinsicDimension(queue=MemoryQueue(60, 5))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.PReLU(init=1), layer))
+    for batch in normal(3, 20, 5, seed=rank):
+        model(batch).backward()
+    return layer.state_dict()["queue.points"].numpy()
+
+
+def test_each_rank_keeps_its_own_queue(run_ranks):
+    for rank, points in enumerate(run_ranks(queue_after_training, 2)):
+        torch.testing.assert_close(torch.as_tensor(points), normal(3, 20, 5, seed=rank).flip(0).flatten(0, 1))
+
+
 @pytest.mark.parametrize("target", [2, 9])
 def test_descent_reaches_the_target(target, device):
     Z = (normal(200, 16, device=device) * 0.7 ** torch.arange(16, device=device)).requires_grad_()
@@ -184,7 +266,7 @@ def test_autocast_changes_nothing(device):
 def test_it_compiles_to_one_graph(queued, device):
     loss = DimensionLoss(3, queue=MemoryQueue(64, 8) if queued else None).to(device)
     compiled = torch.compile(copy.deepcopy(loss), fullgraph=True, backend="aot_eager")
-    for Z in normal(2, 50, 8, device=device):
+    for Z in normal(50, 8, device=device), views(0.01, 2, 8, device).float():
         mask = Z[:, 0] < 1
         torch.testing.assert_close(value_and_gradient(compiled, Z, mask), value_and_gradient(loss, Z, mask))
 
@@ -209,9 +291,12 @@ def test_backward_saves_nothing_larger_than_the_points_and_their_neighbours():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda Z: DimensionLoss(3)(Z[:10]), "at least 11 points; got 10"),
-        (lambda Z: DimensionLoss(3)(Z, torch.arange(40) < 7), "at least 11 points in each cloud; got 7"),
-        (lambda Z: DimensionLoss(3)(Z.index_fill(0, torch.tensor(5), math.nan)), "NaN at row 5, column 0"),
+        (lambda Z: IntrinsicDimension()(Z[:10]), "at least 11 points; got 10"),
+        (lambda Z: IntrinsicDimension()(Z, torch.arange(40) < 7), "at least 11 points in each cloud; got 7"),
+        (
+            lambda Z: IntrinsicDimension()(Z.index_fill(0, torch.tensor(5), math.nan)),
+            "NaN at row 5, column 0",
+        ),
         (lambda Z: DimensionLoss(3)(Z[0]), "shape"),
         (lambda Z: DimensionLoss(3)(Z, Z[0] > 0), "mask must have shape"),
         (lambda Z: DimensionLoss(3)(Z, reference=Z[:, :2]), "reference must have"),

@@ -3,26 +3,26 @@
 from torchid.neighbors.api import Neighbors, count_points, knn, known_neighbors, open_cloud
 from torchid.neighbors.cloud import Cloud, search
 from torchid.neighbors.neighborhood import Neighborhood, TooFewPointsError, find_neighborhood
+from torchid.neighbors.redundancy.blending import Blend, blend, rebin
 from torchid.neighbors.redundancy.identical import count_copies, identical_rows
-from torchid.neighbors.redundancy.merging import merge_copies, roots, without_identical
 from torchid.neighbors.space import Space, take_points
 
 __all__ = [
+    "Blend",
     "Cloud",
     "Neighborhood",
     "Neighbors",
     "Space",
     "TooFewPointsError",
+    "blend",
     "count_copies",
     "count_points",
     "find_neighborhood",
     "identical_rows",
     "knn",
     "known_neighbors",
-    "merge_copies",
     "open_cloud",
-    "roots",
+    "rebin",
     "search",
     "take_points",
-    "without_identical",
 ]

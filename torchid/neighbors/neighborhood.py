@@ -1,22 +1,31 @@
-"""The estimators' one way in: neighbours among the distinct rows of the data."""
+"""The estimators' one way in: neighbours among the independent rows of the data."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, all_reduce_sum, gather_objects, gather_rows, raise_on_all_ranks
-from torchid.inputs import ArrayLike, Device, as_labels, as_tensor, check_count
-from torchid.neighbors.api import Neighbors, check_finite, count_points, open_cloud
+from torchid.distributed import Group, gather_objects, gather_rows, raise_on_all_ranks
+from torchid.inputs import ArrayLike, Device, as_tensor, check_count
+from torchid.neighbors.api import Neighbors, check_finite, count_points, known_neighbors, open_cloud
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.redundancy.merging import merge_copies, roots, without_copies, without_identical
+from torchid.neighbors.redundancy.frames import merge_frames
+from torchid.neighbors.redundancy.groups import first_of_small_groups, group_numbers, separate_large_groups
+from torchid.neighbors.redundancy.lists import NeighborLists, joined
+from torchid.neighbors.redundancy.merging import merge_equal, merge_near, representatives, without_identical
 from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
-# Near-copies of rows that were not sampled go unseen; below this share they move no estimate measurably.
-_HARMLESS_SHARE = 0.005
+_NOTES = {
+    "equal": "Duplicates: {} rows were merged into others.",
+    "stated": "Groups: {} rows were merged into another row of their group.",
+    "near": "Repeats: {} rows lie far nearer to another than chance allows, as repeated measurements, views "
+    "and paraphrases do, and were merged into it.",
+    "frames": "Row order: successive rows are each other's neighbours, as frames in time are, so {} rows "
+    "were merged into others.",
+}
 
 
 class TooFewPointsError(ValueError):
@@ -27,18 +36,30 @@ class TooFewPointsError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Neighborhood:
-    """Neighbours among distinct points. In a batch copies are masked, and in one cloud removed.
+    """Neighbours among the points, the rows that were kept. In a batch the others are masked, else removed.
 
-    Attributes:
-        source: the input as a tensor.
-        distances: ``(..., m, k)`` positive float64 lengths (see `Space`); 1..k in rows that aren't valid.
-        indices: ``(..., m, k)`` distinct points; under a process group, of all ranks' in order.
-        valid: ``(..., m)``, False on masked rows and copies.
-        rows: ``(m,)`` the distinct points that were queried, or None for all.
-        inverse: ``(..., input rows)`` each input row's distinct point, counted as ``indices`` are.
-        kept: the rows of ``source`` that are the distinct points, or None for all.
-        n_points: ``(...)`` distinct points, on all ranks.
-        n_duplicates: ``(...)`` rows that copy one of those.
+    Attributes
+    ----------
+    source : Tensor
+        The input.
+    space : Space
+        The metric and period.
+    distances : Tensor of shape (..., m, k)
+        Positive float64 lengths (see `Space`); 1..k in rows that aren't valid.
+    indices : Tensor of shape (..., m, k)
+        Points; under a process group, of all ranks' in order.
+    valid : Tensor of shape (..., m)
+        False on masked and merged rows.
+    rows : Tensor of shape (m,) or None
+        The points that were queried, or None for all.
+    kept : Tensor or None
+        The rows of ``source`` that are the points, or None for all.
+    n_points : Tensor of shape (...)
+        The number of points, on all ranks.
+    n_duplicates : Tensor of shape (...)
+        The number of rows that were merged into a point.
+    notes : list of str
+        A sentence for each reason that rows were merged, with their number in all the clouds.
     """
 
     source: Tensor
@@ -47,27 +68,31 @@ class Neighborhood:
     indices: Tensor
     valid: Tensor
     rows: Tensor | None
-    inverse: Tensor
     kept: Tensor | None
     n_points: Tensor
     n_duplicates: Tensor
     notes: list[str]
-    group: Group = None
+    group: Group
+    _merged: tuple[Cloud, Tensor, Tensor | None]
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        """``(..., input rows)`` each row's point, counted as ``indices`` are. All ranks must ask together."""
+        cloud, points = self._merged[0], representatives(*self._merged)
+        if self.source.ndim == 2 and cloud.mask is not None:
+            return _places(cloud)[points[0]]
+        return points.reshape(self.source.shape[:-1])
 
     def cloud(self) -> tuple[Cloud, Tensor]:
-        """The source with all but the distinct points masked, and its ``(batch, m)`` queries."""
-        points, device = self.source.reshape(-1, *self.source.shape[-2:]), self.distances.device
-        rows = torch.arange(self.valid.shape[-1], device=device) if self.rows is None else self.rows
-        mask = self.valid.view(points.shape[:2]) if self.source.ndim > 2 else None
-        if self.kept is not None:
-            rows, mask = (
-                self.kept[rows],
-                self.valid.new_zeros(points.shape[:2]).index_fill_(1, self.kept, True),
-            )
-        return Cloud(points, self.space, mask, device), rows.expand(len(points), -1)
+        """The source with all but the points masked, and its ``(batch, m)`` queries."""
+        cloud = self._merged[0]
+        rows = torch.arange(self.valid.shape[-1], device=cloud.device) if self.rows is None else self.rows
+        rows = rows if self.kept is None else self.kept[rows]
+        alone = Cloud(cloud.points, self.space, cloud.mask, cloud.device, labels=cloud.labels)
+        return alone, rows.expand(len(cloud.points), -1)
 
     def per_input(self, values: Tensor) -> Tensor:
-        """Spread ``(..., m)`` values over the input's rows, so that copies share their original's."""
+        """Spread ``(..., m)`` values over the input's rows, so that merged rows share their point's."""
         if self.rows is not None:
             raise ValueError("Per-point results need every point to be queried, not a sample of them.")
         return gather_rows(values, self.group).gather(-1, self.inverse)
@@ -88,7 +113,10 @@ def find_neighborhood(
     generator: torch.Generator | None = None,
     process_group: Group = None,
 ) -> Neighborhood:
-    """Validate ``X``, merge its exact and near copies, and find each distinct point's ``k`` neighbours.
+    """Validate ``X``, merge the rows that depend on others, and find ``k`` neighbours of those left.
+
+    Equal rows are always merged, and rows of one of the ``groups`` are never each other's neighbours. With
+    ``merge_repeats``, near-copies, repeats and frames in time are found and merged too.
 
     A `Neighbors` brings its own metric, period and mask, and is searched further only if it has to be.
     With ``min_k``, fewer neighbours are returned if the points run out, down to that number. With
@@ -111,7 +139,7 @@ def find_neighborhood(
     source, cloud = open_cloud(X, metric, period, mask, device, "auto", process_group)
     n_clouds, n_rows, _ = cloud.points.shape
     n_input = count_points(cloud)
-    fewest = _check_enough(n_input, n_input, min_k or k)
+    _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
     found = None
     # Neighbours within one shard are not those among all the ranks' points, nor the other way round.
@@ -125,57 +153,65 @@ def find_neighborhood(
         )
         found = cloud.space.to_lengths(lengths), indices.clamp_min(0)
 
+    merged, n_points, given = dict.fromkeys(_NOTES, 0), n_input, cloud.mask
+
+    def tally(reason: str, left: Cloud) -> None:
+        nonlocal n_points
+        if left.mask is not None:
+            before, n_points = n_points, count_points(left)
+            merged[reason] += int((before - n_points).sum())
+            _check_enough(n_points, n_input, min_k or k)
+
     everyone = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1)
     original = everyone + cloud.offset
     sampled = (
         max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
     )
     if found is None and metric != "precomputed":
-        cloud, original = without_identical(cloud, original, always=sampled)
+        cloud, original = without_identical(cloud, always=sampled)
+        tally("equal", cloud)
     if groups is not None:
-        labels = as_labels(
-            np.ravel(groups.cpu() if isinstance(groups, Tensor) else groups), original.numel(), cloud.device
-        )[1].view_as(original)
-        present = cloud.present(everyone) & (labels >= 0)
-        firsts = original.new_full((n_clouds, int(labels.max()) + 2), cloud.size)
-        firsts = firsts.scatter_reduce(1, labels + 1, original.where(present, cloud.size), "amin").gather(
-            1, labels + 1
-        )
-        original = firsts.where(present, original)
-        cloud = without_copies(cloud, original)
-    rows = everyone
-    if sampled and max_queries is not None:
-        rows = _sample(cloud, max_queries, generator)
-        cloud, original, lengths, indices, valid = merge_copies(cloud, original, rows, width, found)
-        sampled = int(all_reduce_sum((~valid).sum(), process_group)) < _HARMLESS_SHARE * max_queries
-    if not sampled:
-        rows = everyone
-        cloud, original, lengths, indices, _ = merge_copies(cloud, original, None, width, found)
-        valid = cloud.present(rows)
+        numbers = group_numbers(groups, source.shape[:-1], cloud)
+        first = first_of_small_groups(numbers, joined(cloud, cloud.present(everyone)))
+        original = first.gather(1, original)
+        cloud = cloud.restricted(cloud.present(everyone) & (original == everyone + cloud.offset))
+        tally("stated", cloud)
+        found = None
 
-    n_points = n_input
-    if cloud.mask is not None:
-        n_points = count_points(cloud)
-        fewest = _check_enough(n_points, n_input, min_k or k)
-    k = min(k, fewest - 1)
-    lengths, indices = lengths[..., :k], indices[..., :k]
+    sample = _sample(cloud, max_queries, generator) if sampled and found is None else None
+    lists = NeighborLists(cloud, *(found or cloud.neighbors(width, sample)), sample)
+    steps = [("equal", merge_equal)] + merge_repeats * [("near", merge_near), ("frames", merge_frames)]
+    for reason, step in steps:
+        step(lists)
+        tally(reason, lists.cloud)
+    n_eligible = n_points
+    if groups is not None:
+        largest = separate_large_groups(lists, numbers)
+        tally("stated", lists.cloud)
+        n_eligible = n_points - largest + 1
+        _check_enough(n_eligible, n_input, min_k or k, "distinct, if the largest group counts as one")
+
+    cloud, k = lists.cloud, min(k, int(n_eligible.min()) - 1)
+    if sampled and lists.sample is None:
+        lists.narrow(_sample(cloud, max_queries, generator))
+    lists.current(k)
+    rows = everyone if lists.sample is None else lists.sample
+    valid = cloud.present(rows)
+    if cloud.is_graph:
+        k = known_neighbors(lists.lengths[..., :k], ~valid[..., None], min(min_k or k, k))
+    lengths, indices = lists.lengths[..., :k], lists.indices[..., :k]
     check_finite(lengths, None if cloud.mask is None else ~valid[..., None], process_group)
     if metric == "precomputed" and bool((lengths[valid] == 0).any()):
         raise ValueError(
             "The precomputed distances are not symmetric: a 0 between two rows holds one way only."
         )
-    inverse, kept, lengths = original, None, lengths.double()
-    if sampled and cloud.mask is None:
-        cloud = cloud.restricted(cloud.present(everyone))
-    if cloud.mask is not None:
-        inverse = roots(original, cloud)
-        if source.ndim == 2:
-            place = (gather_rows(cloud.mask[0], process_group).cumsum(0) - 1).clamp_min(0)
-            kept, inverse = None if cloud.mask.all() else cloud.mask[0].nonzero()[:, 0], place[inverse]
-            lengths, indices = lengths[valid][None], place[indices[valid]][None]
-            rows, valid = (cloud.mask[0].cumsum(0) - 1)[rows[valid]][None], valid[valid][None]
-        else:
-            lengths = lengths.where(valid[..., None], torch.arange(1, k + 1, device=cloud.device))
+    kept, lengths = None, lengths.double()
+    if cloud.mask is not None and source.ndim == 2:
+        kept = None if cloud.mask.all() else cloud.mask[0].nonzero()[:, 0]
+        lengths, indices = lengths[valid][None], _places(cloud)[indices[valid]][None]
+        rows, valid = (cloud.mask[0].cumsum(0) - 1)[rows[valid]][None], valid[valid][None]
+    elif cloud.mask is not None:
+        lengths = lengths.where(valid[..., None], torch.arange(1, k + 1, device=cloud.device))
 
     def shaped(values: Tensor) -> Tensor:
         return values.reshape(source.shape[:-2] + values.shape[1:])
@@ -187,30 +223,33 @@ def find_neighborhood(
         shaped(indices),
         shaped(valid),
         rows[0] if sampled else None,
-        shaped(inverse),
         kept,
         shaped(n_points),
         shaped(n_input - n_points),
-        [f"Duplicates: {merged:,} of {int(n_input.sum()):,} rows were merged into others."]
-        if (merged := int((n_input - n_points).sum()))
-        else [],
+        [_NOTES[reason].format(f"{n:,} of {int(n_input.sum()):,}") for reason, n in merged.items() if n],
         process_group,
+        (cloud.restricted(cloud.mask), original, given),
     )
 
 
-def _check_enough(n_points: Tensor, n_input: Tensor, k: int) -> int:
+def _places(cloud: Cloud) -> Tensor:
+    """Each row's number among the unmasked rows of all ranks."""
+    assert cloud.mask is not None
+    return (joined(cloud, cloud.mask)[0].cumsum(0) - 1).clamp_min(0)
+
+
+def _check_enough(n_points: Tensor, n_input: Tensor, k: int, kind: str = "distinct") -> None:
     fewest = int(n_points.min())
     if fewest <= k:
         cloud = int(n_points.argmin())
         name = f"cloud {cloud}" if len(n_points) > 1 else "X"
-        distinct = "" if n_points is n_input else f", of which {fewest} distinct"
+        distinct = "" if fewest == int(n_input[cloud]) else f", of which {fewest} {kind}"
         error = TooFewPointsError(
             f"{k} neighbours need at least {k + 1} distinct rows, but {name} has "
             f"n_samples={int(n_input[cloud])}{distinct}."
         )
         error.short = n_points <= k
         raise error
-    return fewest
 
 
 def _check_space(known: Neighbors, metric: str, period: ArrayLike | None) -> None:
@@ -225,8 +264,9 @@ def _check_space(known: Neighbors, metric: str, period: ArrayLike | None) -> Non
         )
 
 
-def _sample(cloud: Cloud, n_queries: int, generator: torch.Generator | None) -> Tensor:
+def _sample(cloud: Cloud, n_queries: int | None, generator: torch.Generator | None) -> Tensor:
     """``(1, rows)``: this rank's share of one draw from the unmasked rows of all ranks."""
+    assert n_queries is not None
     rows = torch.arange(cloud.points.shape[1], device=cloud.device)
     if cloud.mask is not None:
         rows = rows[cloud.mask[0]]

@@ -1,11 +1,14 @@
 """The intrinsic dimension of a batch as a differentiable layer, and a loss on it."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchid.dimension.ratios import masked_mean, pooled_dimension, ratio_statistic
+from torchid.dimension.ratios import masked_mean, ratio_statistic
 from torchid.distributed import Group, first_row, gather_rows, raise_on_all_ranks, world_size
 from torchid.inputs import as_mask, check_choice, check_count, check_number, check_points, float_type
 from torchid.memory import check_memory
@@ -15,12 +18,31 @@ from torchid.nn.distances import distinct_distances
 _CEILING = 10
 # Distances below this share of a point's norm are as likely to be rounding as geometry.
 _RESOLUTION = 1e-4
-# The loss reads a collapsed batch, of dimension 0, as this.
+# Keeps the logarithm finite where there is no ratio.
 _LOWEST = 0.01
+
+
+def _as_buffers(method: Callable[..., Any]) -> Any:
+    """A method of `torch.nn.Module` that sees the queue's tensors as buffers while it runs.
+
+    They can't stay buffers: DistributedDataParallel overwrites those with rank 0's before every step.
+    """
+
+    def wrapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._buffers.update({name: vars(self).pop(name) for name in ("points", "filled")})
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            vars(self).update(self._buffers)
+            self._buffers.clear()
+
+    return wrapped
 
 
 class MemoryQueue(nn.Module):
     """The latest ``size`` points that a layer saw in training mode. They are part of its ``state_dict``.
+
+    Under DistributedDataParallel each rank keeps its own.
 
     Parameters
     ----------
@@ -42,12 +64,15 @@ class MemoryQueue(nn.Module):
     points: Tensor
     filled: Tensor
 
+    _apply = _as_buffers(nn.Module._apply)
+    _save_to_state_dict = _as_buffers(nn.Module._save_to_state_dict)
+    _load_from_state_dict = _as_buffers(nn.Module._load_from_state_dict)
+
     def __init__(self, size: int, n_features: int) -> None:
         super().__init__()
         size, n_features = check_count(size, "size"), check_count(n_features, "n_features")
         check_memory(4 * size * n_features, f"A queue of {size:,} points", torch.get_default_device())
-        self.register_buffer("points", torch.zeros(size, n_features))
-        self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
+        self.points, self.filled = torch.zeros(size, n_features), torch.zeros(size, dtype=torch.bool)
 
     def _behind(self, Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The batch followed by the queue, detached, and which of those rows are real."""
@@ -65,10 +90,23 @@ class MemoryQueue(nn.Module):
         self.filled.copy_(real[newest])
 
 
+class _Ratios(NamedTuple):
+    """``(..., points)`` sums of log ratios, their numbers, the rows' weights, and the rows that they copy."""
+
+    statistic: Tensor
+    n_ratios: Tensor
+    weights: Tensor
+    original: Tensor
+
+    def pooled(self) -> Tensor:
+        return (self.weights * self.n_ratios).sum(-1) / (self.weights * self.statistic).sum(-1)
+
+
 class IntrinsicDimension(nn.Module):
     """The maximum-likelihood dimension of ``(..., points, features)``, as ``(...)``, with a gradient.
 
     The value is that of `torchid.MLE`: ``(k - 1) / mean_i sum_j log(r_ik / r_ij)`` over the distinct points.
+    Repeats, such as augmented views, fade into one point as they close in, and each keeps a gradient.
     A collapsed cloud uses the neighbours that it has, and reads 0 with fewer than three distinct points.
     The choice of neighbours carries no gradient.
 
@@ -127,38 +165,37 @@ class IntrinsicDimension(nn.Module):
         Tensor of shape (...), or (..., points) if pointwise
             The dimension.
         """
-        if process_group is None:
-            Z, mask, own = *_checked(Z, mask), slice(None)
-        else:
-            Z, mask, own = _all_ranks(Z, mask, process_group)
-        if self.queue is None:
-            dimension = self._estimate(
-                Z, mask, None if reference is None else _checked_reference(reference, Z), None
-            )
-        elif reference is None:
-            points, real = self.queue._behind(Z, mask)
-            dimension = self._estimate(Z, mask, points, real)
-            if self.training:
-                self.queue._keep(points, real)
-        else:
-            raise ValueError("A layer with a queue takes its neighbours from there, not from a reference.")
-        return dimension[..., own] if self.pointwise else dimension
+        ratios, own = self._ratios(*_checked(Z, mask, process_group), reference, process_group, strict=True)
+        if self.pointwise:
+            return (ratios.n_ratios / ratios.statistic).gather(-1, ratios.original)[..., own]
+        return ratios.pooled()
 
-    def _estimate(
-        self, Z: Tensor, mask: Tensor | None, reference: Tensor | None, known: Tensor | None
-    ) -> Tensor:
-        points, findable, queries = (Z, mask, None) if reference is None else (reference, known, Z)
-        if points.shape[-2] <= self.k:
+    def _ratios(
+        self, Z: Tensor, mask: Tensor | None, reference: Tensor | None, group: Group, strict: bool
+    ) -> tuple[_Ratios, slice]:
+        """The ratios of all ranks' rows, and where this rank's lie."""
+        Z, mask, own = (Z, mask, slice(None)) if group is None else _all_ranks(Z, mask, group)
+        if self.queue is not None and reference is not None:
+            raise ValueError("A layer with a queue takes its neighbours from there, not from a reference.")
+        points, findable = (Z, mask) if reference is None else (_checked_reference(reference, Z), None)
+        if self.queue is not None:
+            points, findable = self.queue._behind(Z, mask)
+        if strict and points.shape[-2] <= self.k:
             raise ValueError(
                 f"k={self.k} neighbours need at least {self.k + 1} points; got {points.shape[-2]}."
             )
-        distances, _, original = distinct_distances(
-            points.reshape(-1, *points.shape[-2:]),
+        n_clouds = math.prod(Z.shape[:-2])
+        results = distinct_distances(
+            points.reshape(n_clouds, *points.shape[-2:]),
             self.k,
-            None if findable is None else findable.reshape(-1, points.shape[-2]),
-            None if queries is None else queries.reshape(math.prod(Z.shape[:-2]), *Z.shape[-2:]),
+            None if findable is None else findable.reshape(n_clouds, -1),
+            None if points is Z else Z.reshape(n_clouds, *Z.shape[-2:]),
+            self.queue is not None,
+            strict,
         )
-        distances, original = distances.view(*Z.shape[:-1], self.k), original.view(Z.shape[:-1])
+        if self.queue is not None and self.training and findable is not None:
+            self.queue._keep(points, findable)
+        distances, _, weights, nearest, original = (x.view(Z.shape[:-1] + x.shape[2:]) for x in results)
         found = distances.isfinite() if mask is None else distances.isfinite() & mask[..., None]
         n_ratios = (found.sum(-1) - 1).clamp_min(0).to(Z.dtype)
         # A missing neighbour stands at the farthest one's distance, where it adds nothing to the statistic.
@@ -170,12 +207,10 @@ class IntrinsicDimension(nn.Module):
             spacing = masked_mean(farthest, n_ratios > 0).nan_to_num()[..., None]
             size = torch.linalg.vector_norm(Z, dim=-1).nan_to_num(posinf=0.0)
             floor = torch.maximum(self.floor * spacing, _RESOLUTION * size)
-            damping = (distances.amin(-1) / floor).clamp_max(1).square()
+            damping = (nearest / floor).clamp_max(1).square()
         statistic = statistic.detach() + damping * (statistic - statistic.detach())
         statistic = statistic.clamp_min(n_ratios.clamp_min(1e-9) / (_CEILING * Z.shape[-1]))
-        if self.pointwise:
-            return (n_ratios / statistic).gather(-1, original)
-        return n_ratios.mean(-1) * pooled_dimension(statistic, 1)
+        return _Ratios(statistic, n_ratios, weights, original), own
 
     def extra_repr(self) -> str:
         """The settings, for printing."""
@@ -183,7 +218,7 @@ class IntrinsicDimension(nn.Module):
 
 
 class DimensionLoss(nn.Module):
-    """A scalar loss on the pooled dimension ``d`` of ``(..., points, features)``, averaged over the clouds.
+    """A scalar loss on the dimension ``d`` of ``(..., points, features)``, averaged over the clouds.
 
     ==========  =========  ==================================
     target      direction  loss
@@ -195,6 +230,9 @@ class DimensionLoss(nn.Module):
     None        "up"       ``-log d``
     ==========  =========  ==================================
 
+    It does not stop a training loop: a short batch uses the neighbours that it has, and a batch with NaN or
+    inf gives a NaN loss and gradient, on which a gradient scaler skips the step.
+
     Parameters
     ----------
     target : float, optional
@@ -203,6 +241,8 @@ class DimensionLoss(nn.Module):
         Push one way only.
     k : int, default=10
         Neighbours per point.
+    pointwise : bool, default=False
+        Average the loss on each point's own ``d``, as LDReg does, instead of taking it on the pooled one.
     queue : MemoryQueue, optional
         Take the neighbours from the batch and these earlier points, all detached.
     floor : float, default=0.01
@@ -225,6 +265,7 @@ class DimensionLoss(nn.Module):
         direction: str | None = None,
         *,
         k: int = 10,
+        pointwise: bool = False,
         queue: MemoryQueue | None = None,
         floor: float = 0.01,
     ) -> None:
@@ -233,7 +274,7 @@ class DimensionLoss(nn.Module):
         if target is None and direction is None:
             raise ValueError('DimensionLoss needs a target, or direction="up" or "down".')
         self.target, self.direction = None if target is None else check_number(target, "target"), direction
-        self.dimension = IntrinsicDimension(k, queue=queue, floor=floor)
+        self.dimension = IntrinsicDimension(k, pointwise=pointwise, queue=queue, floor=floor)
 
     def forward(
         self,
@@ -261,29 +302,45 @@ class DimensionLoss(nn.Module):
         Tensor
             A scalar.
         """
-        excess = self.dimension(Z, mask, reference, process_group).clamp_min(_LOWEST).log()
+        Z, mask = _checked(Z, mask, process_group)
+        finite = Z.detach().abs().amax(-1).isfinite()
+        intact = finite.all() if reference is None else finite.all() & reference.isfinite().all()
+        # A gradient scaler looks at the gradients, not at the loss.
+        overflow = Z.mean() * torch.where(intact, 0.0, math.nan) if Z.numel() else 0.0
+        Z, mask = Z.where(finite[..., None], 0), finite if mask is None else finite & mask
+        reference = None if reference is None else reference.nan_to_num(0.0, 0.0, 0.0)
+        ratios, _ = self.dimension._ratios(Z, mask, reference, process_group, strict=False)
+
+        weights = ratios.weights * (ratios.n_ratios > 0)
+        dimension = (
+            ratios.n_ratios / ratios.statistic if self.dimension.pointwise else ratios.pooled()[..., None]
+        )
         sign = -1 if self.direction == "up" else 1
-        if self.target is None:
-            return sign * excess.mean()
-        excess = sign * (excess - math.log(self.target))
-        return (excess if self.direction is None else excess.relu()).square().mean()
+        losses = sign * (dimension.clamp_min(_LOWEST).log() - math.log(self.target or 1))
+        if self.target is not None:
+            losses = (losses if self.direction is None else losses.relu()).square()
+        # A cloud without a ratio, of fewer than three distinct points, has no dimension to move.
+        totals = weights.sum(-1)
+        losses = (weights * losses).sum(-1) / totals.clamp_min(1e-9)
+        return losses.sum() / (totals > 0).sum().clamp_min(1) + overflow
 
     def extra_repr(self) -> str:
         """The settings, for printing."""
         return f"target={self.target}, direction={self.direction}"
 
 
-def _checked(Z: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _checked(Z: Tensor, mask: Tensor | None, group: Group) -> tuple[Tensor, Tensor | None]:
     """``Z`` in float32 or float64, with zeros for its padding, and the mask as booleans."""
-    if not isinstance(Z, Tensor):
-        raise TypeError(f"A layer takes a tensor, not {type(Z).__name__}; torchid.MLE takes arrays.")
-    if Z.ndim < 2 or Z.is_complex() or 0 in (*Z.shape[:-2], Z.shape[-1]):
-        raise ValueError(f"Z must be real, of shape (..., points, features); got {Z.dtype} {tuple(Z.shape)}.")
+    with nullcontext() if group is None else raise_on_all_ranks(group):
+        if not isinstance(Z, Tensor):
+            raise TypeError(f"A layer takes a tensor, not {type(Z).__name__}; torchid.MLE takes arrays.")
+        if Z.ndim < 2 or Z.is_complex() or 0 in (*Z.shape[:-2], Z.shape[-1]):
+            raise ValueError(
+                f"Z must be real, of shape (..., points, features); got {Z.dtype} {tuple(Z.shape)}."
+            )
+        mask = None if mask is None else as_mask(mask, Z)
     Z = Z.to(float_type(Z.dtype))
-    if mask is None:
-        return Z, None
-    mask = as_mask(mask, Z)
-    return Z.where(mask[..., None], 0), mask
+    return Z if mask is None else Z.where(mask[..., None], 0), mask
 
 
 def _checked_reference(reference: Tensor, Z: Tensor) -> Tensor:
@@ -301,8 +358,6 @@ def _checked_reference(reference: Tensor, Z: Tensor) -> Tensor:
 
 def _all_ranks(Z: Tensor, mask: Tensor | None, group: Group) -> tuple[Tensor, Tensor, slice]:
     """Every rank's rows and mask, and where this rank's lie. Only those carry a gradient."""
-    with raise_on_all_ranks(group):
-        Z, mask = _checked(Z, mask)
     check_points(Z, name="Z", group=group)
     start = first_row(len(Z), group)
     own, everyone = slice(start, start + len(Z)), gather_rows(Z, group)

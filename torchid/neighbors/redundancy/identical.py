@@ -6,21 +6,23 @@ from torch import Tensor
 
 from torchid.memory import chunks
 from torchid.numerics import as_words, take_rows
+from torchid.sparse import row_keys
 
 _GLANCE_ROWS, _GLANCE_COLUMNS = 2**15, 8
 # Lengths this many times shorter than the next are rounding. On a plane chance gives one in a million.
-_COPY_GAP = 1e3
+COPY_GAP = 1e3
 
 
 def count_copies(lengths: Tensor) -> Tensor:
     """How many of a query's ascending ``(..., k)`` lengths lead to itself or its copies: ``(...)``."""
     farther = lengths.nan_to_num(posinf=0.0).roll(-1, -1)
-    copies = (_COPY_GAP * lengths <= farther) | (lengths == 0)
+    copies = (COPY_GAP * lengths <= farther) | (lengths == 0)
     return (copies * torch.arange(1, lengths.shape[-1] + 1, device=lengths.device)).amax(-1)
 
 
 def worth_hashing(points: Tensor) -> bool:
     """Whether to look for equal rows before a search: if it is large, or a few columns show some."""
+    points = row_keys(points)
     if points.shape[1] > _GLANCE_ROWS or not points.is_cpu:
         return points.shape[1] > _GLANCE_ROWS
     sums = points[..., :: max(1, points.shape[2] // _GLANCE_COLUMNS)].sum(-1, dtype=torch.float64)
@@ -33,6 +35,7 @@ def identical_rows(points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]
     Masked rows equal no other. Rows are grouped by a hash and then compared, so a collision can hide a copy
     but never invent one.
     """
+    points = row_keys(points)
     n_clouds, n_points, n_features = points.shape
     device = points.device
     parts = chunks(n_points, 32 * n_clouds * n_features, device)

@@ -1,71 +1,96 @@
-"""Masking the copies in a cloud, and mending the neighbour lists that held them."""
+"""Masking the rows that depend on others, so that one row stands for each group."""
 
 import torch
 from torch import Tensor
 
-from torchid.distributed import all_reduce_sum, gather_objects, gather_rows
+from torchid.distributed import all_reduce_sum, gather_objects
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.redundancy.copies import first_copies
 from torchid.neighbors.redundancy.identical import identical_rows, worth_hashing
-from torchid.numerics import flagged_rows, take_rows, tree_roots
+from torchid.neighbors.redundancy.lists import NeighborLists, joined
+from torchid.neighbors.redundancy.probes import probe
+from torchid.neighbors.redundancy.repeats import EVIDENCE, EXCESS, WIDTH, gaps, pooled_evidence, repeated_rows
+from torchid.numerics import flagged_rows, take_rows
+
+# Up to this many rows for each sampled one, all are searched for repeats. Beyond, only if more than this
+# share of the sample are repeats: fewer move no estimate by much, and the time stays linear in the rows.
+_AFFORDABLE, _HARMLESS_SHARE = 16, 0.05
 
 
-def merge_copies(
-    cloud: Cloud, original: Tensor, sample: Tensor | None, k: int, found: tuple[Tensor, Tensor] | None = None
-) -> tuple[Cloud, Tensor, Tensor, Tensor, Tensor]:
-    """Search the sample (None: all rows), mask the copies that shows, and repeat until there are none.
-
-    Args:
-        cloud: the points.
-        original: ``(batch, points)`` the earlier row that each is known to copy, or itself.
-        sample: ``(batch, rows)``.
-        k: at least 2.
-        found: every row's lengths and indices, if they are known already.
-
-    Returns the masked cloud, each row's original, the lengths and indices, and which rows to use.
-    """
-    n_clouds, n_rows, _ = cloud.points.shape
-    rows = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1) if sample is None else sample
-    lengths, indices = cloud.neighbors(k, sample) if found is None else (take_rows(x, rows) for x in found)
-    doubtful: Tensor | None = None
-    fresh = found is None
-    while True:
-        valid = cloud.present(rows)
-        if not fresh and cloud.mask is not None:
-            present = gather_rows(cloud.mask.T, cloud.group).T
-            stale = flagged_rows(valid & ~present.gather(1, indices.flatten(1)).view_as(indices).all(-1))
-            if any(gather_objects(stale.numel(), cloud.group)):
-                at = torch.arange(n_clouds, device=cloud.device)[:, None], stale
-                lengths[at], indices[at] = cloud.neighbors(k, rows.gather(1, stale))
-        valid = valid if doubtful is None else valid & ~doubtful
-        copies, own = first_copies(cloud, rows, lengths, indices, valid), rows + cloud.offset
-        if copies is None or not bool(all_reduce_sum((copies != own).sum(), cloud.group)):
-            return cloud, original, lengths, indices, valid
-        progress = bool(all_reduce_sum((copies < own).sum(), cloud.group))
-        original = original.scatter_reduce(1, rows, copies, "amin")
-        if sample is not None or not progress:
-            # A row's later copies mask themselves, unless they were not sampled or do not agree.
-            doubtful = copies > own if doubtful is None else doubtful | (copies > own)
-        cloud, fresh = without_copies(cloud, original), False
-
-
-def without_identical(cloud: Cloud, original: Tensor, always: bool = False) -> tuple[Cloud, Tensor]:
-    """Mask the exact copies within each rank if they may slow a search. Also returns their originals."""
+def without_identical(cloud: Cloud, always: bool = False) -> tuple[Cloud, Tensor]:
+    """Mask the exact copies within each rank if they may slow a search. Also returns each row's original."""
+    own = torch.arange(cloud.points.shape[1], device=cloud.device).expand(len(cloud.points), -1)
     if not (always or any(gather_objects(worth_hashing(cloud.points), cloud.group))):
-        return cloud, original
-    if original.numel():
-        original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) + cloud.offset
-    return without_copies(cloud, original), original
+        return cloud, own + cloud.offset
+    original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) if own.numel() else own
+    if bool(all_reduce_sum((original != own).sum(), cloud.group)):
+        cloud = cloud.restricted(cloud.present(own) & (original == own))
+    return cloud, original + cloud.offset
 
 
-def without_copies(cloud: Cloud, original: Tensor) -> Cloud:
-    """The cloud with every row masked that is not its own original."""
-    distinct = original == torch.arange(original.shape[1], device=cloud.device) + cloud.offset
-    if not bool(all_reduce_sum((~distinct).sum(), cloud.group)):
-        return cloud
-    return cloud.restricted(distinct if cloud.mask is None else distinct & cloud.mask)
+def representatives(cloud: Cloud, original: Tensor, given: Tensor | None) -> Tensor:
+    """``(batch, points)`` a ``given`` row's ``original``, or the point nearest to that if it was merged."""
+    if cloud.mask is None:
+        return original
+    own = torch.arange(cloud.points.shape[1], device=cloud.device).expand_as(original) + cloud.offset
+    merged = ~cloud.mask & (original == own)
+    merged = merged if given is None else merged & given
+    lost = flagged_rows(merged)
+    if any(gather_objects(lost.numel(), cloud.group)):
+        nearest = cloud.nearest(take_rows(cloud.points, lost), 1)[1][..., 0]
+        own = own.scatter(1, lost, nearest).where(merged, own)
+    return joined(cloud, own).gather(1, original)
 
 
-def roots(original: Tensor, cloud: Cloud) -> Tensor:
-    """Follow each row's original until it is a row that was kept."""
-    return tree_roots(gather_rows(original.T, cloud.group).T).gather(1, original)
+def _later_within(lists: NeighborLists, radius: Tensor | float) -> Tensor:
+    """``(batch, points)``: the rows that list an earlier one within ``radius``."""
+    lists.complete(2)
+    rows, valid, lengths, indices = lists.current(lists.exact)
+    close = valid[..., None] & (lengths <= radius)
+    if not lists.cloud.is_graph:
+        return (close & (indices < rows[..., None])).any(-1)
+    # Only one row of a pair may list the other.
+    later = indices.maximum(rows[..., None]).flatten(1)
+    return torch.zeros_like(rows).scatter_add_(1, later, close.flatten(1).long()) > 0
+
+
+def merge_equal(lists: NeighborLists) -> None:
+    """Mask the rows at distance 0 from an earlier one, which hashing can't see in every space."""
+    _, valid, lengths, _ = lists.current(2)
+    while bool((valid & (lengths[..., 0] == 0)).any()) and lists.drop(_later_within(lists, 0)):
+        _, valid, lengths, _ = lists.current(2)
+
+
+def merge_near(lists: NeighborLists, crowds_only: bool = False) -> Tensor:
+    """Mask repeats, and repeats of what is left, until there are none.
+
+    Returns the last suspicion of `probe`, for those that merge ``crowds_only`` and go on by themselves.
+    """
+    while True:
+        suspicion, radius = probe(lists)
+        suspect, crowded = suspicion > 0, bool(radius.any())
+        if not crowded and (crowds_only or not bool(suspect.any())):
+            return suspicion
+        if not crowds_only and _harmless(lists, radius):
+            return suspicion
+        if crowded:
+            dropped = _later_within(lists, radius[..., None])
+        else:
+            some, dropped = lists.of_clouds(suspect), torch.zeros_like(lists.present())
+            some.complete(WIDTH, WIDTH // 2)
+            _, valid, lengths, indices = some.current(WIDTH)
+            dropped[suspect] = repeated_rows(lengths, indices, valid)
+        if not lists.drop(dropped):
+            return suspicion
+
+
+def _harmless(lists: NeighborLists, radius: Tensor) -> bool:
+    """Whether a small sample of many rows holds few repeats. If so, those leave the sample."""
+    if lists.sample is None or lists.cloud.size <= _AFFORDABLE * lists.joined(lists.sample).shape[1]:
+        return False
+    rows, valid, lengths, _ = lists.current(WIDTH)
+    repeats = (pooled_evidence(gaps(lengths, valid)[1], valid.sum(1), EXCESS) >= EVIDENCE).any(-1)
+    repeats |= lengths[..., 0] <= radius
+    if float(repeats.double().mean()) > _HARMLESS_SHARE:
+        return False
+    lists.leave_out(rows[repeats])
+    return True
