@@ -24,7 +24,7 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for request in (
     lambda: torchid.knn(X, 50_000),
     lambda: torchid.ESS(k=50_000).fit(X),
-    lambda: torchid.TwoNN().fit(scipy.sparse.csr_array((200_000, 100_000))),
+    lambda: torchid.PCA().fit(scipy.sparse.eye_array(50_000, format="csr")),
     lambda: torchid.PH(n_subsamples=10**9).fit(X[:99]),
     lambda: torchid.Hidalgo(2, n_chains=10_000).fit(X),
     lambda: segments.coclustering(np.arange(200_000) % len(X)),

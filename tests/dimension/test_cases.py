@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
@@ -9,6 +10,7 @@ from sklearn.datasets import load_iris
 
 import torchid
 from torchid import dimension
+from torchid.sparse import SparseRows
 
 RATIOS = ["TwoNN", "MLE", "Gride", "Decimation", "MOM", "MADA", "MiND_ML", "Binomial", "KNNGraph"]
 METRIC = [*RATIOS, "TLE", "ESS", "DANCo", "CorrInt", "PH", "LocalPCA"]
@@ -92,6 +94,24 @@ def test_distances_and_neighbours_stand_in_for_points(fit, name):
     assert fit(name, cdist(G, G), metric="precomputed").dimension_ == pytest.approx(expected, rel=1e-6)
     for k in (2, 70):
         assert fit(name, torchid.knn(G, k)).dimension_ == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_sparse_rows_give_the_dense_answer_and_stay_sparse(name, metric, monkeypatch):
+    rows = np.r_[0:120, 0:3] if name in MERGING else np.r_[0:120]
+    narrow = scipy.sparse.csr_array(G[rows] * (abs(G[rows]) > 0.1))
+    wide = scipy.sparse.csr_array((narrow.data, 8000 * narrow.indices, narrow.indptr), (len(rows), 40_000))
+    estimator = getattr(dimension, name)(**{"metric": metric} if name in MERGING else {})
+    expected = estimator.fit(narrow.toarray()).dimension_
+    densify = SparseRows.contiguous
+
+    def a_few_rows(rows):
+        assert rows.numel() < wide.shape[0] * wide.shape[1] / 2
+        return densify(rows)
+
+    monkeypatch.setattr(SparseRows, "contiguous", a_few_rows)
+    assert estimator.fit(wide).dimension_ == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", METRIC)

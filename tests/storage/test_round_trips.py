@@ -8,10 +8,12 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given, settings, strategies as st
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import StandardScaler
 
 import torchid
@@ -97,6 +99,18 @@ def test_results_and_unusual_values(tmp_path):
     assert (
         round_trip(torchid.TwoNN(random_state=np.random.default_rng(0)).fit(X), tmp_path).random_state is None
     )
+
+
+def test_sparse_rows_and_graphs(tmp_path):
+    X = scipy.sparse.csr_array(data_for("TwoNN").clip(-0.5) + 0.5)
+    assert (round_trip(torchid.knn(X, 3), tmp_path).points != X).nnz == 0
+    for fitted, method in (
+        (torchid.MLE().fit(X), "score_samples"),
+        (small("ParetoMixture").fit(X), "predict_proba"),
+    ):
+        assert_same(getattr(round_trip(fitted, tmp_path), method)(X[:5]), getattr(fitted, method)(X[:5]))
+    graph = round_trip(torchid.knn(kneighbors_graph(X, 9, mode="distance"), 2, "precomputed"), tmp_path)
+    assert torchid.MLE(5).fit(graph).dimension_ == pytest.approx(torchid.MLE(5).fit(X).dimension_)
 
 
 def test_what_cannot_be_saved_is_refused_and_leaves_the_old_file(tmp_path):

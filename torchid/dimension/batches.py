@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchid.dimension.scales import Scales
-from torchid.inputs import ArrayLike, as_tensor
+from torchid.inputs import ArrayLike, as_tensor, refuse_containers
 from torchid.neighbors import TooFewPointsError
+from torchid.sparse import SparseRows
 
 Results = dict[str, Any]
 Measure = Callable[..., Results]
@@ -27,6 +28,7 @@ def as_clouds(X: ArrayLike) -> list[Tensor] | None:
     """The items of a list of ``(points, features)`` clouds as tensors; None if ``X`` is anything else."""
     if not (isinstance(X, list | tuple) and X and any(_is_matrix(item) for item in X[:2])):
         return None
+    refuse_containers(X)
     clouds = [as_tensor(item, f"Cloud {index}") for index, item in enumerate(X)]
     for index, cloud in enumerate(clouds):
         if cloud.ndim != 2:
@@ -93,10 +95,19 @@ def like_sizes(clouds: list[Tensor], per_row: dict[str, Any], pad_above: float) 
     def key(cloud: Tensor) -> Hashable:
         padded = len(cloud) > pad_above and not per_row
         size = int(_CLASSES_PER_OCTAVE * math.log2(len(cloud))) if padded else len(cloud)
-        return padded, size, cloud.shape[1], cloud.dtype, cloud.device
+        # Sparse clouds stay apart, because stacking would make them dense.
+        return (
+            isinstance(cloud, SparseRows) and id(cloud),
+            padded,
+            size,
+            cloud.shape[1],
+            cloud.dtype,
+            cloud.device,
+        )
 
     for members in _grouped(map(key, clouds)):
-        points, sizes = pad_sequence([clouds[i] for i in members], True), [len(clouds[i]) for i in members]
+        alike, sizes = [clouds[i] for i in members], [len(clouds[i]) for i in members]
+        points = alike[0][None] if len(alike) == 1 else pad_sequence(alike, True)
         values = {name: np.stack([_indexable(rows[i]) for i in members]) for name, rows in per_row.items()}
         if min(sizes) < max(sizes):
             values["mask"] = np.arange(max(sizes)) < np.array(sizes)[:, None]

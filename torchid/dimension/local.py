@@ -112,7 +112,7 @@ class LocalEstimator(NeighborEstimator):
                 f"score_samples needs a {type(self).__name__} that holds the rows of one cloud; this one was "
                 "fitted to a batch, or saved by torchid 0.1.0. Fit it again."
             )
-        if process_group is None and len(self.reference_.points) < self.n_points_ + self.n_duplicates_:
+        if process_group is None and self.reference_.points.shape[0] < self.n_points_ + self.n_duplicates_:
             raise ValueError("This fit holds one rank's rows: call score_samples with its process_group.")
         queries = check_points(X, group=process_group).detach()
         self._check_features(X, queries, reset=False)
@@ -175,6 +175,7 @@ def pointwise(estimator: DimensionEstimator, X: ArrayLike, k: int = 100) -> Any:
         local.set_params(merge_repeats=False)  # The patches hold merged rows already.
     neighborhood = find_neighborhood(X, k, **search)
     # A fit works in chunks of its own, so many patches at once only spread its fixed cost.
-    size = k * (64 + (k if neighborhood.space.metric == "precomputed" else neighborhood.source.shape[-1]))
-    values = Patches.of(neighborhood).map(lambda some: local.fit(some.data(some.members)).dimension_, size)
+    patches = Patches.of(neighborhood)
+    size = k * (64 + (k if neighborhood.space.metric == "precomputed" else patches.width(k)))
+    values = patches.map(lambda some: local.fit(some.data(some.members)).dimension_, size)
     return Output.like(X)(neighborhood.per_input(values.view(neighborhood.valid.shape)))

@@ -13,15 +13,10 @@ from torch import Tensor
 
 from torchid.memory import check_memory, chunks
 from torchid.neighbors import Neighborhood, Space
-from torchid.numerics import eigenvalues, smaller_gram
+from torchid.numerics import centred, eigenvalues, smaller_gram
+from torchid.sparse import SparseRows, used_columns, used_width
 
 _SAFE_DECADES = 30
-
-
-def centred(gram: Tensor) -> Tensor:
-    """The ``(..., k, k)`` inner products of the same vectors less their mean."""
-    means = gram.mean(-1, keepdim=True)
-    return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
 
 
 def safe_unit(radius: Tensor) -> float:
@@ -75,9 +70,8 @@ class Patches:
     def map(self, function: Callable[["Patches"], Tensor], size: int | None = None) -> Tensor:
         """``function`` of a few patches at a time, each of ``size`` bytes, joined along the first axis."""
         k, device = self.members.shape[1], self.members.device
-        size = size or 8 * k * (
-            3 * k + (0 if self.space.metric == "precomputed" else 2 * self.source.shape[1])
-        )
+        width = 0 if self.space.metric == "precomputed" else self.width(k + 1)
+        size = size or 8 * k * (3 * k + 2 * width)
         check_memory(2 * size, f"The geometry of {k:,} neighbours", device)
         # Small results kept between the large temporaries would stop the allocator from reusing their memory.
         joined = torch.empty(0, device=device)
@@ -93,7 +87,18 @@ class Patches:
         at = rows.to(self.source.device)
         if self.space.metric == "precomputed":
             return self.source[at[:, :, None], at[:, None] % self.source.shape[1]].to(rows.device)
-        return self.source.index_select(0, at.flatten()).view(*rows.shape, -1).to(rows.device)
+        points = self.source.index_select(0, at.flatten()).view(*rows.shape, -1)
+        return (used_columns(points) if self._drops_columns else points).to(rows.device)
+
+    @property
+    def _drops_columns(self) -> bool:
+        """Whether `data` leaves out the columns in which all of a sparse patch's rows are 0."""
+        plain = self.queries is None and self.space.period is None and self._has_coordinates()
+        return plain and isinstance(self.source, SparseRows)
+
+    def width(self, n_rows: int) -> int:
+        """About how many columns `data` gives for patches of ``n_rows``."""
+        return used_width(self.source, n_rows) if self._drops_columns else self.source.shape[1]
 
     def _has_coordinates(self) -> bool:
         return self.space.metric not in ("precomputed", "hamming")
@@ -104,10 +109,11 @@ class Patches:
         return rows.index_select(0, self.centres.to(rows.device))[:, None].to(self.members.device)
 
     def _offsets(self) -> Tensor:
-        device = self.members.device
-        ends, start = (
-            self.space.prepare(x, device).double() for x in (self.data(self.members), self._starts())
-        )
+        if self._drops_columns:
+            rows = self.data(torch.cat([self.centres[:, None], self.members], 1)).tensor_split([1], 1)
+        else:
+            rows = self._starts(), self.data(self.members)
+        start, ends = (self.space.prepare(part, self.members.device).double() for part in rows)
         offsets = ends.sub_(start)
         if self.space.period is not None:
             sides = self.space.sides(offsets)

@@ -11,6 +11,7 @@ from torchid.distributed import Group
 from torchid.inputs import Device, as_tensor, resolve_device
 from torchid.memory import budget
 from torchid.neighbors import Neighborhood, Space, count_copies, knn
+from torchid.sparse import SparseRows
 from torchid.state import Storable
 
 
@@ -45,7 +46,7 @@ class Reference(Storable):
     def of(cls, neighborhood: Neighborhood) -> "Reference":
         """The reference of one cloud."""
         points, mask = neighborhood.source.detach(), None
-        if 4 * points.nbytes <= budget(points.device):
+        if isinstance(points, SparseRows) or 4 * points.nbytes <= budget(points.device):
             points = points.clone()
         if (kept := neighborhood.kept) is not None:
             mask = torch.zeros(len(points), dtype=torch.bool, device=kept.device).index_fill_(0, kept, True)

@@ -3,10 +3,12 @@
 from torchid.numerics.outliers import BULK_SHARE, inlier_mask, outlier_radius, weighted_quantile
 from torchid.numerics.pca import (
     PrincipalComponents,
+    centred,
     covariance_spectrum,
     eigenvalues,
     leading_axes,
     smaller_gram,
+    sparse_gram,
 )
 from torchid.numerics.tensors import as_words, flagged_rows, full_float32, median, take_rows, tree_roots
 
@@ -14,6 +16,7 @@ __all__ = [
     "BULK_SHARE",
     "PrincipalComponents",
     "as_words",
+    "centred",
     "covariance_spectrum",
     "eigenvalues",
     "flagged_rows",
@@ -23,6 +26,7 @@ __all__ = [
     "median",
     "outlier_radius",
     "smaller_gram",
+    "sparse_gram",
     "take_rows",
     "tree_roots",
     "weighted_quantile",

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from torchid.memory import check_memory, chunks
 from torchid.numerics.tensors import median
+from torchid.sparse import SparseRows
 
 # cuSOLVER takes a workspace for each matrix of a batch, and refuses about 32,000 of them.
 _MOST_MATRICES = 2048
@@ -27,6 +29,18 @@ def eigenvalues(matrices: Tensor) -> Tensor:
 def smaller_gram(rows: Tensor) -> Tensor:
     """The inner products of the columns or of the rows, whichever are fewer. Their eigenvalues agree."""
     return rows.mT @ rows if rows.shape[-1] < rows.shape[-2] else rows @ rows.mT
+
+
+def centred(gram: Tensor) -> Tensor:
+    """The ``(..., k, k)`` inner products of the same vectors less their mean."""
+    means = gram.mean(-1, keepdim=True)
+    return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
+
+
+def sparse_gram(rows: scipy.sparse.csr_array) -> Tensor:
+    """The float64 inner products of sparse rows less their mean, without a dense copy of the rows."""
+    rows = rows.astype(float)
+    return centred(torch.from_numpy((rows @ rows.T).toarray()))
 
 
 class PrincipalComponents:
@@ -105,7 +119,9 @@ def covariance_spectrum(
         part = points[:, rows].to(device, dtype) - centre
         return part if mask is None else part.mul_(mask[:, rows, None])
 
-    if n_features > n_points:
+    if n_features > n_points and mask is None and isinstance(points, SparseRows):
+        scatter = sparse_gram(points.tocsr())[None].to(device)
+    elif n_features > n_points:
         vectors = shifted(slice(None), origin + shifted(slice(None), origin).sum(1, keepdim=True) / count)
         scatter = vectors.new_zeros(n_clouds, n_points, n_points).baddbmm_(vectors, vectors.mT).double()
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
@@ -17,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 import torchid
 from torchid.files import staged
 from torchid.inputs import Device, resolve_device
+from torchid.sparse import SparseRows
 from torchid.state import Storable
 from torchid.storage.migration import PRIVATE_IN_VERSION_1, from_version_1
 
@@ -174,6 +176,11 @@ class _Writer:
                 return {"objects": self.encode(value.tolist(), where)}
             case np.ndarray():
                 return {"array": self._store(value)}
+            case SparseRows():
+                return {"rows": self.encode([value.tocsr(), value.graph, tuple(value.shape)], where)}
+            case scipy.sparse.sparray() | scipy.sparse.spmatrix():
+                rows = value.tocsr()
+                return {"sparse": self.encode([rows.data, rows.indices, rows.indptr, rows.shape], where)}
             case torch.Tensor():
                 return {"tensor": [self._store(value), self.encode(value.dtype, where)]}
             case torch.dtype():
@@ -227,6 +234,12 @@ class _Reader:
                 return np.array(self.decode(items), dtype=object)
             case {"array": name}:
                 return self._array(name)
+            case {"rows": [matrix, graph, shape]}:
+                return SparseRows(self.decode(matrix), graph).reshape(self.decode(shape))
+            case {"sparse": [*arrays, shape]}:
+                matrix = scipy.sparse.csr_array(tuple(self.decode(arrays)), self.decode(shape))
+                matrix.check_format()  # SciPy's kernels trust the indices.
+                return matrix
             case {"tensor": [name, dtype]}:
                 return torch.from_numpy(self._array(name)).to(self._device, self.decode(dtype))
             case {"dtype": name} if isinstance(vars(torch).get(name), torch.dtype):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.local import LocalEstimator
-from torchid.dimension.patches import Patches, centred
+from torchid.dimension.patches import Patches
 from torchid.dimension.ties import TIE
 from torchid.inputs import check_choice
+from torchid.numerics import centred
 
 _MAX_DIMENSION = 8192
 # Chance lifts the estimate of a patch of three neighbours to this multiple of its features and a few more.

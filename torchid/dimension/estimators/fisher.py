@@ -1,11 +1,12 @@
 """Fisher separability: the dimension of the sphere whose points are as easy to separate as the data's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator
@@ -15,7 +16,8 @@ from torchid.distributed import Group
 from torchid.inputs import check_choice, check_number
 from torchid.memory import check_memory, chunks
 from torchid.neighbors import Cloud, Neighborhood, count_points
-from torchid.numerics import PrincipalComponents
+from torchid.numerics import PrincipalComponents, sparse_gram
+from torchid.sparse import SparseRows
 
 _NEWTON_STEPS = 8
 
@@ -27,19 +29,39 @@ def whitened_directions(cloud: Cloud, unit: Tensor, condition_number: float) -> 
     """
     n_clouds, n_points, n_features = cloud.points.shape
     check_memory(32 * n_clouds * min(n_points, n_features) ** 2, "The covariance matrix", cloud.device)
-    sums = (points.sum(1, keepdim=True) for points, _ in cloud.blocks())
-    mean = sum(sums) / count_points(cloud)[:, None, None]
-
-    def centred() -> Iterator[Tensor]:
-        return ((points - mean).mul_(present[..., None] / unit) for points, present in cloud.blocks())
-
-    components = PrincipalComponents(centred, n_features > n_points)
-    kept = components.squares * condition_number > components.squares[:, :1]
+    wide = n_features > n_points
+    if wide and isinstance(cloud.points, SparseRows):
+        squares, whitened = _sparse_components(cloud.points.tocsr(), cloud)
+    else:
+        sums = (points.sum(1, keepdim=True) for points, _ in cloud.blocks())
+        mean = sum(sums) / count_points(cloud)[:, None, None]
+        components = PrincipalComponents(
+            lambda: ((points - mean).mul_(present[..., None] / unit) for points, present in cloud.blocks()),
+            wide,
+        )
+        squares, whitened = components.squares, components.whitened
+    kept = squares * condition_number > squares[:, :1]
     count = int(kept.sum(-1).max())
-    scores = components.whitened(count).where(kept[:, None, :count], 0)
+    scores = whitened(count).where(kept[:, None, :count], 0)
     return torch.nn.functional.normalize(
         scores if cloud.mask is None else scores * cloud.mask[..., None], dim=-1
     )
+
+
+def _sparse_components(rows: Any, cloud: Cloud) -> tuple[Tensor, Callable[[int], Tensor]]:
+    """The ``squares`` and ``whitened`` of `PrincipalComponents`, for few sparse rows of many features."""
+    present = (
+        torch.ones(rows.shape[0], dtype=torch.bool, device="cpu")
+        if cloud.mask is None
+        else cloud.mask[0].cpu()
+    )
+    rows = rows[present.numpy()]
+    gram = sparse_gram(normalize(rows.astype(float)) if cloud.space.metric == "cosine" else rows)
+    squares, vectors = torch.linalg.eigh(gram)
+    scores = (
+        vectors.new_zeros(len(present), len(vectors)).index_put_((present,), vectors.flip(1)).to(cloud.device)
+    )
+    return squares.flip(0)[None].to(cloud.device), lambda count: scores[None, :, :count]
 
 
 def sphere_dimension(share: Tensor, alpha: Tensor) -> Tensor:

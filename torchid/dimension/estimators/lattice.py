@@ -9,11 +9,12 @@ from torch import Tensor
 
 from torchid.dimension.base import DimensionEstimator
 from torchid.dimension.batches import Results, check_enough_rows
-from torchid.inputs import ArrayLike, Device, as_points, check_choice, check_count
+from torchid.inputs import ArrayLike, Device, as_points, as_tensor, check_choice, check_count
 from torchid.memory import chunks
 from torchid.neighbors import Space
 from torchid.numerics import median
 from torchid.sampling import Seed, make_generator
+from torchid.sparse import SparseRows
 
 _RANK = 20
 _PROBES = 256
@@ -125,6 +126,10 @@ class Lattice(DimensionEstimator):
 
     def _measure(self, X: ArrayLike, **_: Any) -> Results:
         check_choice(self.metric, "metric", ("manhattan", "hamming", "precomputed"))
+        if self.metric == "precomputed" and isinstance(as_tensor(X), SparseRows):
+            raise ValueError(
+                "Lattice counts all the pairs within a radius, which a neighbour graph does not hold."
+            )
         points = as_points(X, device=self.device, batched=True)
         space = Space.checked(self.metric, self.period, points.shape[-1])
         columns = _integer_columns(points.view(-1, *points.shape[-2:]), space)
