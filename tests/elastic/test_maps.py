@@ -2,15 +2,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings, strategies as st
+from scipy.ndimage import map_coordinates
+from scipy.stats import spearmanr
 from sklearn.base import clone
 from sklearn.cluster import KMeans
-from sklearn.datasets import load_digits, load_wine, make_blobs
+from sklearn.datasets import load_digits, load_wine, make_blobs, make_s_curve, make_swiss_roll
 from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import scale
 
 from tests.elastic.truth import energy, host, sheet, star_data, with_gaps
-from torchid import ElasticMap, PrincipalPoints, metrics
+from torchid import ElasticMap, PrincipalPoints, load, metrics, save
 from torchid.elastic.maps import colorings, custom_lattice, make_lattice
 
 SHAPES = {
@@ -137,7 +140,9 @@ def test_a_custom_lattice_equals_the_named_one():
     X, grid = sheet(), make_lattice("rectangle", (6, 5))
     custom = custom_lattice(grid.coordinates, grid.edges, grid.stars, grid.faces[1])
     np.testing.assert_allclose(
-        ElasticMap(topology=custom).fit_transform(X), ElasticMap((6, 5), border=0).fit_transform(X), atol=1e-8
+        ElasticMap(topology=custom).fit_transform(X),
+        ElasticMap((6, 5), border=0, smooth=False).fit_transform(X),
+        atol=1e-8,
     )
 
 
@@ -146,6 +151,77 @@ def test_the_border_spreads_the_points_beyond_it():
     for border, piled in ((0, True), (2, False)):
         U = ElasticMap(stiffness=10, border=border).fit_transform(X)
         assert (np.isclose(U, U.max(0)).sum() > 20) == piled
+
+
+@pytest.mark.parametrize(
+    ("make", "noise", "options"),
+    [
+        (make_swiss_roll, 0.3, {}),
+        (make_s_curve, 0.05, {}),
+        (make_swiss_roll, 0.0, {"shape": (10, 10)}),
+        (make_s_curve, 0.0, {"shape": (6, 18), "topology": "hexagonal"}),
+    ],
+)
+def test_curled_sheets_unroll(device, make, noise, options, tmp_path):
+    X, along = make(1500, random_state=7)
+    points = X + noise * np.random.default_rng(0).normal(size=X.shape)
+    emap = ElasticMap(device=device, **options).fit(points)
+    U = emap.transform(points)
+    assert np.abs(spearmanr(U, np.c_[along, X[:, 1]]).statistic[:2, 2:]).max(0).min() > 0.95
+    assert emap.lattice_.shape == options.get("shape", (20, 5))
+    save(emap, tmp_path / "map")
+    np.testing.assert_allclose(load(tmp_path / "map").transform(points), U, atol=1e-6)
+
+
+def test_a_line_follows_a_spiral_despite_missing_values():
+    rng = np.random.default_rng(0)
+    angle = rng.uniform(np.pi, 6 * np.pi, 600)
+    X = with_gaps(np.c_[angle * np.cos(angle), angle * np.sin(angle)] @ rng.normal(size=(2, 60)), 0.02)
+    assert abs(spearmanr(ElasticMap(40, topology="line").fit_transform(X)[:, 0], angle).statistic) > 0.99
+
+
+@pytest.mark.parametrize("topology", ["rectangle", "hexagonal"])
+def test_rows_spread_evenly_between_the_grid_lines(topology):
+    X = load_digits().data
+    U = ElasticMap(topology=topology).fit_transform(X)
+    steps = U[:, 0] / (0.75**0.5 if topology == "hexagonal" else 1)
+    assert np.mean(np.abs(steps - steps.round()) < 0.05) == pytest.approx(0.1, abs=0.04)
+    assert [len(np.unique(column.round(9))) for column in U.T] == [len(X)] * 2
+
+
+@pytest.mark.parametrize("name", ["bladder.npz", "minilm_sentences.npy"])
+def test_distinct_rows_get_distinct_places(data_dir, name):
+    X = np.load(data_dir / name)
+    X = scale(X["X"].astype(float)) if name == "bladder.npz" else np.unique(X[:1500], axis=0).astype(float)
+    U = ElasticMap().fit_transform(X)
+    assert np.abs(U - U.round()).min() > 1e-7
+    assert len(np.unique(U.round(6), axis=0)) == len(X)
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([name for name in SHAPES if name != "sphere"]), st.integers(0, 10**6), st.booleans())
+def test_a_projection_is_the_nearest_point_about_it(device, topology, seed, missing):
+    X, rng = sheet(200, 8, noise=0.1, seed=seed), np.random.default_rng(seed)
+    emap = ElasticMap(SHAPES[topology], topology=topology, stiffness=10, device=device).fit(X)
+    X = with_gaps(X, 0.2 * missing)
+    U = emap.transform(X)
+    moved = emap.inverse_transform(U + 1e-2 * rng.normal(size=U.shape))
+    assert np.mean(np.nansum((X - moved) ** 2, 1) < emap.distance(X) ** 2 - 1e-12) == 0
+    np.testing.assert_allclose(emap.inverse_transform(U), emap.project(X), atol=1e-9)
+
+
+def test_the_sheet_is_the_quadratic_spline_through_the_nodes():
+    emap = ElasticMap((9, 12), topology="torus").fit(sheet())
+    U = np.random.default_rng(0).uniform(-20, 20, (50, 2))
+    grid = emap.nodes_.reshape(9, 12, -1)
+    expected = [map_coordinates(grid[..., k], U.T, order=2, mode="grid-wrap") for k in range(4)]
+    np.testing.assert_allclose(emap.inverse_transform(U), np.transpose(expected), atol=1e-9)
+
+
+def test_transform_undoes_inverse_transform_also_on_the_border(device):
+    emap = ElasticMap(device=device).fit(sheet())
+    U = np.random.default_rng(0).uniform(-3, 12, (300, 2))
+    np.testing.assert_allclose(emap.transform(emap.inverse_transform(U)), U, atol=1e-7)
 
 
 def test_trimming_ignores_uniform_noise(device):

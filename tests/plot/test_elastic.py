@@ -69,7 +69,7 @@ def test_growth_and_pseudotime():
     tree = PrincipalTree(10).fit(frame)
     assert list(accuracy_complexity(tree).lines[0].get_ydata()) == tree.history_["geometric"]
     ax = along_pseudotime(tree, frame, "y", tree.leaves_[0])
-    assert (ax.get_ylabel(), len(ax.lines)) == ("y", 3)
+    assert (ax.get_ylabel(), len(ax.lines)) == ("y", 2)
 
 
 def test_a_far_out_row_does_not_shrink_a_trimmed_fit_to_a_dot():
@@ -81,5 +81,7 @@ def test_a_far_out_row_does_not_shrink_a_trimmed_fit_to_a_dot():
 def test_a_trend_in_pseudotime_keeps_its_slope_to_the_ends():
     X = np.linspace(0, 1, 300)[:, None]
     tree = PrincipalTree(5).fit(X)
-    trend = along_pseudotime(tree, X, 0, tree.leaves_[0]).lines[0].get_ydata()
-    np.testing.assert_allclose(np.sort(trend), np.linspace(0, 1, len(trend)), atol=0.005)
+    time, trend = along_pseudotime(tree, X, 0, tree.leaves_[0]).lines[0].get_data()
+    known = tree.pseudotime(X, tree.leaves_[0])
+    np.testing.assert_allclose(trend, np.polyval(np.polyfit(known, X[:, 0], 1), time), atol=0.005)
+    assert np.ptp(trend) > 0.98

@@ -15,7 +15,7 @@ from torchid.elastic.projection import Nearest, nearest_on_face
 from torchid.memory import chunks
 
 _GROUP = 8
-_FARTHEST = 1e15  # in sizes of the mesh; no product overflows
+FARTHEST = 1e15  # in sizes of the mesh; no product overflows
 Found = tuple[Tensor, Tensor, Tensor]
 
 
@@ -84,7 +84,7 @@ class Locator:
         results = [(empty.long(), empty, empty[:, 0])]
         for part in chunks(len(points), dtype.itemsize * (size // 4 + 2 * n_features + 25), device):
             values = (points[part].detach().to(device, dtype) - centre).div_(self.scale)
-            values.clamp_(-_FARTHEST, _FARTHEST)
+            values.clamp_(-FARTHEST, FARTHEST)
             missing = bool(values.sum().isnan())
             rows, lengths = widen(values, missing), None
             if missing:

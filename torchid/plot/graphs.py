@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+import pandas as pd
+from scipy.sparse.csgraph import laplacian
 
-from torchid.inputs import ArrayLike
-from torchid.plot.common import axes, class_colors, halo, literal, to_numpy
-from torchid.plot.elastic import principal_view, scatter
+from torchid.inputs import ArrayLike, check_points
+from torchid.plot.common import axes, halo, literal, to_numpy
+from torchid.plot.elastic import draw_graph, draw_lineages, principal_view, scatter
 
-_CURVE_POINTS, _RIDGE = 30, 0.02
 _LABEL_SIZE = (0.15, 0.04)  # as shares of the axes
 
 
@@ -23,7 +23,7 @@ def graph_on_pca(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: 
     X : array-like of shape (points, features)
         The data, with NaN for missing values.
     labels : array-like of shape (points,), optional
-        Each row's class.
+        Each row's class, or a quantity, which gets a colour bar.
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
 
@@ -44,6 +44,77 @@ def graph_on_pca(graph: Any, X: ArrayLike, labels: ArrayLike | None = None, ax: 
     """
     ax = principal_view(graph, X, labels, axes(ax, (7.5, 5.5)), 2, 1.6)
     ax.set_aspect("equal", adjustable="datalim")
+    return ax
+
+
+def graph_on_embedding(
+    graph: Any,
+    X: ArrayLike,
+    embedding: ArrayLike,
+    labels: ArrayLike | None = None,
+    ax: Any = None,
+    *,
+    root: ArrayLike | None = None,
+) -> Any:
+    """The graph over any embedding of the rows, such as a UMAP.
+
+    A node is drawn at the median of the rows nearest to it, and one without rows between its neighbours.
+
+    Parameters
+    ----------
+    graph : fitted principal graph
+        Such as a `torchid.PrincipalTree`.
+    X : array-like of shape (points, features)
+        The rows, in the space of the fit.
+    embedding : array-like of shape (points, 2 or more)
+        Their coordinates, of which the first two are drawn.
+    labels : array-like of shape (points,), optional
+        Each row's class, or a quantity, which gets a colour bar.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+    root : int or list of int, optional
+        Where time starts. It adds the root, the direction and number of each branch, and the lineages'
+        names.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes drawn on.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from sklearn.datasets import load_iris
+    >>> from torchid.plot.graphs import graph_on_embedding
+    >>> X, species = load_iris(return_X_y=True)
+    >>> tree = torchid.PrincipalTree(6, branching_penalty=0.01).fit(X)
+    >>> len(graph_on_embedding(tree, X, X[:, 2:], species).get_legend().texts)
+    3
+    """
+    owners, points = (
+        to_numpy(graph.nearest_node(X)),
+        to_numpy(check_points(embedding, name="embedding"))[:, :2],
+    )
+    if points.shape != (len(owners), 2):
+        raise ValueError(f"embedding must have {len(owners)} rows and 2 or more columns; got {points.shape}.")
+    links = laplacian(graph.adjacency()).toarray()
+    flat = (
+        pd.DataFrame(points, dtype=float)
+        .groupby(owners)
+        .median()
+        .reindex(range(len(links)))
+        .to_numpy(copy=True)
+    )
+    empty, centre = np.isnan(flat[:, 0]), points.mean(0)
+    flat[empty] = centre - np.linalg.pinv(links[empty][:, empty]) @ links[empty][:, ~empty] @ (
+        flat[~empty] - centre
+    )
+    ax = axes(ax, (7.5, 5.5))
+    scatter(ax, points, labels)
+    draw_graph(ax, graph, flat, "0.1", 3)
+    if root is not None:
+        draw_lineages(ax, graph, flat, root, X, labels)
+    ax.set(xticks=[], yticks=[])
     return ax
 
 
@@ -89,8 +160,8 @@ def accuracy_complexity(graph: Any, ax: Any = None) -> Any:
     return ax
 
 
-def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0, ax: Any = None) -> Any:
-    """A quantity against pseudotime from ``root``, with a local linear fit for each branch.
+def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: ArrayLike = 0, ax: Any = None) -> Any:
+    """A quantity against pseudotime from ``root``, coloured by branch, with its trend on each lineage.
 
     Parameters
     ----------
@@ -100,8 +171,8 @@ def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0,
         The data, with NaN for missing values.
     values : array-like of shape (points,), int or str
         One number for each row of ``X``, or a column's number or name.
-    root : int, default=0
-        The node where time starts.
+    root : int or list of int, default=0
+        The node or nodes where time starts.
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
 
@@ -128,25 +199,12 @@ def along_pseudotime(graph: Any, X: ArrayLike, values: ArrayLike, root: int = 0,
     times, branch, heights = to_numpy(graph.pseudotime(X, root)), to_numpy(graph.predict(X)), to_numpy(values)
     if heights.shape != times.shape:
         raise ValueError(f"values must have one entry for each of {len(times)} rows; got {heights.shape}.")
-    known = np.isfinite(heights) & (branch >= 0)
-    times, branch, heights, ax = times[known], branch[known], heights[known], axes(ax, (7.5, 4.5))
-    scatter(ax, np.column_stack([times, heights]), branch)
-    present, bandwidth = np.unique(branch), np.ptp(times) / 30 or 1.0
-    for label, color in zip(present, class_colors(len(present)), strict=True):
-        t, y = times[branch == label], heights[branch == label]
-        grid = np.linspace(t.min(), t.max(), _CURVE_POINTS)
-        means = [_local_line((t - at) / bandwidth, y) for at in grid]
-        ax.plot(grid, means, color=color, linewidth=2.5, path_effects=halo(4))
-    ax.get_legend().set_title("branch")
-    ax.set(xlabel=f"pseudotime from node {root}", ylabel=literal(name))
+    known, ax = np.isfinite(heights + times) & (branch >= 0), axes(ax, (7.5, 4.5))
+    scatter(ax, np.column_stack([times, heights])[known], branch[known])
+    trends = graph.trends(X[known] if hasattr(X, "columns") else to_numpy(X)[known], heights[known], root)
+    for curve in trends.curves[..., 0]:
+        ax.plot(trends.time, curve, color="0.1", linewidth=2, path_effects=halo(4))
+    if legend := ax.get_legend():
+        legend.set_title("branch")
+    ax.set(xlabel="pseudotime", ylabel=literal(name))
     return ax
-
-
-def _local_line(offsets: np.ndarray, values: np.ndarray) -> float:
-    """The value at 0 of a line fitted with Gaussian weights. A local mean would flatten a branch's ends."""
-    weights = softmax(-(offsets**2) / 2)
-    centre = weights @ offsets
-    deviations = offsets - centre
-    # The ridge keeps the line level where a few points alone would set its slope.
-    slope = weights @ (deviations * values) / (weights @ deviations**2 + _RIDGE * (1 + centre**2))
-    return weights @ values - slope * centre

@@ -31,6 +31,7 @@ _GRIDS = {
 }
 # The moduli of the first and second derivatives at a stiffness of 1.
 _STRETCH, _BEND = 1e-4, 1.5e-3
+_SHORTEST_STEP = 0.05  # of the longest, which keeps the springs' matrix well conditioned
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Lattice(Storable):
         The map coordinates of the mesh's vertices.
     faces : list of ndarray
         The mesh's edges, then its triangles and tetrahedra, as vertex indices.
+    extents : ndarray of shape (axes,) or None
+        The size, along each axis, of the sheet that the map unrolled. Its shorter springs are stiffer.
 
     Examples
     --------
@@ -75,6 +78,7 @@ class Lattice(Storable):
     stars: np.ndarray
     chart: np.ndarray
     faces: list[np.ndarray]
+    extents: np.ndarray | None = None
 
     @property
     def n_nodes(self) -> int:
@@ -113,7 +117,25 @@ class Lattice(Storable):
         stiffness : float
             As for `torchid.ElasticMap`.
         """
-        return make_springs(self.edges, self.stars, *self.moduli(stiffness))
+        return self.springs_with(*self.moduli(stiffness))
+
+    def springs_with(self, stretch: float, bend: float) -> Springs:
+        """The edges and stars with these moduli, which hold for those along the longest grid step.
+
+        Parameters
+        ----------
+        stretch, bend : float
+            The edges' lambda and the stars' mu.
+        """
+        index, coefficients = make_springs(self.edges, self.stars, stretch, bend)
+        if self.extents is not None:
+            # Derivatives are per unit of the sheet's own length. Otherwise a long, narrow map would crumple.
+            steps = self.extents / np.ptp(self.coordinates, axis=0).clip(1e-300)
+            spans = np.subtract(*self.coordinates[index[:, :2].numpy().T]) ** 2
+            shares = (spans @ (steps / steps.max()) ** 2 / spans.sum(1).clip(1e-300)).clip(_SHORTEST_STEP**2)
+            shares[: len(self.edges)] **= 0.5
+            coefficients = coefficients / torch.from_numpy(shares)[:, None]
+        return Springs(index, coefficients)
 
     def start(self, axes: Tensor) -> Tensor:
         """``(nodes, features)`` about the origin, from 3 or more principal axes times their spreads.
@@ -191,6 +213,10 @@ class Lattice(Storable):
             coordinates = torch.cat([part / (part @ normals.mT).amax(1, True) for part in parts])
         corners, weights, _ = Locator(coordinates.new_tensor(self.chart), self.faces)(coordinates)
         return interpolate(self.vertices(nodes), corners, weights)
+
+    def rimless(self) -> "Lattice":
+        """The same lattice without a border."""
+        return make_lattice(self.topology, self.shape) if self.border else self
 
     def halved(self) -> "Lattice":
         """The same topology with half as many nodes along each axis."""

@@ -187,10 +187,11 @@ def _named_matrix(values: Any, names: ArrayLike | None, n_rows: int) -> tuple[An
     """A tensor or a SciPy matrix of ``n_rows`` rows, and the names of its columns."""
     values = values.to_frame() if hasattr(values, "to_frame") else values
     names = getattr(values, "columns", None) if names is None else names
-    if scipy.sparse.issparse(values):
-        values = scipy.sparse.csc_array(values)
+    values = values if scipy.sparse.issparse(values) else as_tensor(values, "values")
+    if hasattr(values, "tocsr"):
+        values = scipy.sparse.csc_array(values if scipy.sparse.issparse(values) else values.tocsr())
     else:
-        values = as_tensor(values, "values").detach()
+        values = values.detach()
         values = check_points(values[:, None] if values.ndim == 1 else values, allow_nan=True, name="values")
     if values.ndim != 2 or values.shape[0] != n_rows or not values.shape[1]:
         raise ValueError(f"values must have shape ({n_rows}, features), like X; got {tuple(values.shape)}.")
