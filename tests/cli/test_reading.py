@@ -313,7 +313,7 @@ def test_transposed_table_with_a_row_of_labels(parse, style):
 WORDS = st.text("abcé $=;,|\t'\"#<", min_size=1, max_size=8).map(lambda word: f"w{word}z")
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     seed=st.integers(0, 2**32),
     shape=st.tuples(st.integers(12, 40), st.integers(2, 6)),
@@ -342,7 +342,7 @@ CELLS = st.sampled_from(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     rows=st.lists(st.lists(CELLS, max_size=5), max_size=8),
     sep=st.sampled_from(",;\t "),

@@ -1,10 +1,14 @@
 """The ``torchid`` program. This module and the parser import nothing slow, so that ``--help`` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
 
-from torchid.cli.arguments import make_parser
+from torchid.cli.arguments import parse
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,11 +34,20 @@ def main(argv: Sequence[str] | None = None) -> int:
       Dimension  The intrinsic dimension is ...
     0
     """
-    args = make_parser().parse_args(argv)
+    args = parse(argv)
+    if argv is None:
+        # The imports make millions of objects and no garbage, so searching them only costs time.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     try:
-        from torchid.cli.commands import run
+        if args.command == "doctor":
+            from torchid.cli import doctor
 
-        status = run(args)
+            status = doctor.run()
+        else:
+            from torchid.cli import commands
+
+            status = commands.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

@@ -1,16 +1,14 @@
 """Running a command over its files. A file that fails does not stop the others."""
 
-import sys
+import inspect
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from torchid.cli import output, terminal
-from torchid.cli.findings import explain
+from torchid.cli.errors import complain
 from torchid.io import read
 from torchid.progress import progress_bar
-
-_READ_OPTIONS = "label columns exclude transpose key sep decimal header missing encoding".split()  # noqa: SIM905
 
 
 def run(args: Namespace) -> int:
@@ -18,11 +16,12 @@ def run(args: Namespace) -> int:
     many = len(args.files) > 1
     folders = output.folders(args.out, args.files)
     try:
-        if args.out:
-            output.check_targets([args.out, *folders], args.files, args.overwrite)
-            args.out.mkdir(parents=True, exist_ok=True)
+        inputs = [path for path in (*args.files, args.metadata, args.fit) if path is not None]
+        output.check_targets([args.out, *folders] if args.out else [], args.save, inputs, args.overwrite)
+        for folder in filter(None, (args.out, args.save and args.save.parent)):
+            folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        _complain(args.out, error)
+        complain(args.out or args.save, error, args.traceback)
         return 1
 
     summaries = []
@@ -31,7 +30,7 @@ def run(args: Namespace) -> int:
             try:
                 summaries.append(_run_one(path, folder, args))
             except Exception as error:
-                summaries.append({"file": str(path), "error": _complain(path, error)})
+                summaries.append({"file": str(path), "error": complain(path, error, args.traceback)})
             bar.update()
     if many and args.out:
         output.write_overview(args.out, summaries, terminal.overview(summaries))
@@ -41,26 +40,27 @@ def run(args: Namespace) -> int:
         print(terminal.describe_many(summaries, args.out))
     elif "error" not in summaries[0]:
         print(terminal.describe(summaries[0], args.out))
-    return int(any("error" in summary for summary in summaries))
+    return int(any("error" in summary or summary["failed"] for summary in summaries))
 
 
 def _run_one(path: Path, folder: Path | None, args: Namespace) -> dict[str, Any]:
-    table = read(path, **{name: vars(args)[name] for name in _READ_OPTIONS})
+    table = read(path, **{name: vars(args)[name] for name in inspect.getfullargspec(read).kwonlyargs})
     # Imported after reading, so that a fault in the file shows without the wait for torch.
-    from torchid.cli import fitting, preparation, summary
+    from torchid.cli import fitting, preparation, saving, summary
 
-    data = preparation.prepare(table, args)
-    fits = fitting.fit(data, args)
+    recipe, fits = saving.load_fits(args.fit, args.device) if args.fit else (None, None)
+    data = preparation.prepare(table, args, recipe)
+    del table
+    fits = fits or fitting.fit(data, args)
+    if args.save:
+        saving.save_fits(args.save, path, data, fits)
+    fitting.assess(data, args, fits)
+    for part, error in fits.failed.items():
+        complain(f"{path}: {part}", error, args.traceback)
     numbers, points = summary.summarize(path, data, fits, args)
     if folder is not None:
         from torchid.cli import figures, report
 
-        images = figures.draw(data, fits, points)
-        output.write_results(folder, numbers, points, report.render(numbers, images), images)
+        page = report.render(numbers, data, fits, points)
+        output.write_results(folder, numbers, points, page, figures.draw(data, fits, points))
     return numbers
-
-
-def _complain(path: Path, error: Exception) -> str:
-    message = terminal.plain(explain(error))
-    print(f"torchid: {terminal.plain(path)}: {message}", file=sys.stderr)
-    return message

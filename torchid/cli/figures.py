@@ -4,36 +4,60 @@ import io
 import warnings
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torchid.cli.fitting import Fits
-from torchid.cli.preparation import Prepared, complete
+from torchid.cli.fitting import Fits, classes
+from torchid.cli.preparation import Prepared
 
 
 def draw(data: Prepared, fits: Fits, points: pd.DataFrame) -> dict[str, bytes]:
-    """An image for each fitted part."""
-    images, X = {}, data.table.values[data.sample]
-    for part, model in fits.models.items():
-        if part == "quality":
+    """An image for each part that has something to show."""
+    images = {}
+    for part, plot in _PLOTS.items():
+        # A saved fit's segments draw the points that they were fitted on.
+        if (
+            part not in fits.models
+            or (part == "tree" and fits.graph is None)
+            or (part == "segments" and fits.origin)
+        ):
             continue
         # A bare Figure needs no display, and leaves pyplot's state alone.
         figure, image = Figure(figsize=(7.5, 5.5)), io.BytesIO()
-        ax = figure.add_subplot()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            if part == "dimension":
-                model.plot(ax)
-            elif part == "segments" and "map_x" in points:
-                # On the map, so that the two figures can be compared.
-                model.plot(points[["map_x", "map_y"]].to_numpy()[complete(data)[1]], ax=ax)
-                ax.set(xlabel="map 1", ylabel="map 2")
-            elif part == "segments":
-                model.plot(complete(data)[0], ax=ax)
-            elif part == "map":
-                model.plot(X, data.classes, color="density" if data.classes is None else None, ax=ax)
-            else:
-                branches = points["branch"].to_numpy()[data.sample]
-                model.plot(X, branches if data.classes is None else data.classes, ax=ax)
-            figure.savefig(image, format="png", dpi=150, bbox_inches="tight")
+            plot(data, fits, points, figure.add_subplot())
+            figure.savefig(
+                image, format="png", dpi=110, bbox_inches="tight", pil_kwargs={"compress_level": 1}
+            )
         images[part] = image.getvalue()
     return images
+
+
+def _dimension(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
+    fits.models["dimension"].plot(ax)
+
+
+def _segments(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
+    if "map_x" not in points:
+        fits.models["segments"].plot(ax=ax)
+        return
+    # On the map, so that the two figures can be compared.
+    fits.models["segments"].plot(points[["map_x", "map_y"]].to_numpy()[data.complete[0]], ax=ax)
+    ax.set(xlabel="map 1", ylabel="map 2")
+
+
+def _map(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
+    labels = classes(data, fits.sample)
+    fits.models["map"].plot(
+        data.flat[fits.sample], labels, color="density" if labels is None else None, ax=ax
+    )
+
+
+def _tree(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
+    labels = classes(data, fits.sample)
+    labels = points["branch"].to_numpy()[fits.sample] if labels is None else labels
+    fits.graph.plot(data.flat[fits.sample], labels, ax=ax, root=fits.roots)
+
+
+_PLOTS = {"dimension": _dimension, "segments": _segments, "map": _map, "tree": _tree}

@@ -4,32 +4,43 @@ from typing import Any
 
 from torchid.io import count, listing
 
+# An interval whose ends differ by more than this factor is told as a range, not as a value.
 _UNCERTAIN = 2
+_SHAPES = {
+    "line": "The points lie along one path, with no fork.",
+    "cycle": "The points lie along a closed loop.",
+    "tree": "The points lie along a tree of {n_branches} branches with {n_leaves} ends.",
+    "graph": "The points lie along a graph with loops, of {n_branches} branches and {n_leaves} free ends.",
+    "forest": "The points lie along {n_pieces} separate pieces, with {n_branches} branches in all.",
+}
 
 
 def findings(summary: dict[str, Any]) -> dict[str, str]:
     """A few sentences for each part that was asked for."""
-    parts = {"dimension": _dimension, "segments": _segments, "map": _map, "tree": _tree, "quality": None}
+    parts = {"dimension": _dimension, "segments": _segments, "map": _map, "tree": _tree}
     found = {}
-    for part, tell in parts.items():
-        if part in summary["skipped"]:
-            found[part] = f"Could not run. {summary['skipped'][part]}"
-        elif tell and part in summary:
+    if summary["fitted_on"] is not None:
+        found["fit"] = (
+            f"These points were placed in a fit to {summary['fitted_on']}, whose shape is told below."
+        )
+    for part in (*parts, "quality", "trends"):
+        if problem := (summary["skipped"] | summary["failed"]).get(part):
+            found[part] = f"Could not run. {problem}"
+        elif part in parts and part in summary:
             unsettled = part != "dimension" and not summary[part]["converged"]
-            found[part] = tell(summary) + " The fit did not converge, so treat this as tentative." * unsettled
+            found[part] = (
+                parts[part](summary) + " The fit did not converge, so treat this as tentative." * unsettled
+            )
     return found
-
-
-def explain(error: Exception) -> str:
-    """An error's message, with its type unless it is one that bad data are expected to raise."""
-    expected = isinstance(error, ValueError | OSError | MemoryError) and str(error)
-    return expected or f"{type(error).__name__}: {error}"
 
 
 def data_read(summary: dict[str, Any]) -> dict[str, str]:
     """What was analysed: the size, the gaps, and the columns that were and were not used."""
     size = f"{count(summary['n_points'], 'point')} with {count(summary['n_features'], 'feature')}"
-    size += ", standardized." if summary["settings"]["standardize"] else "."
+    settings = summary["settings"]
+    size += ", standardized" * settings["standardize"] + ", periodic" * settings["periodic"]
+    size += f", as {summary['n_components']} principal components of the logged counts" * settings["counts"]
+    size += f", by {settings['metric']} distance." if settings["metric"] != "euclidean" else "."
     if summary["n_gaps"]:
         size += f" There {'is' if summary['n_gaps'] == 1 else 'are'} {count(summary['n_gaps'], 'gap')}"
         size += f" in {count(summary['n_rows_with_gaps'], 'row')}."
@@ -47,21 +58,25 @@ def data_read(summary: dict[str, Any]) -> dict[str, str]:
 
 def _dimension(summary: dict[str, Any]) -> str:
     dimension, low, high = (round(value, 1) for value in (summary["dimension"], *summary["interval"]))
-    if high > _UNCERTAIN * low:
+    most = summary["n_components"] or summary["n_features"]
+    kind = "components" if summary["n_components"] else "features"
+    if low < most <= high and high > _UNCERTAIN * low:
+        value = f"at least {low:g}; the data set no upper bound"
+    elif high > _UNCERTAIN * low:
         value = f"uncertain: probably {dimension:g}, but anywhere from {low:g} to {high:g}"
     else:
         value = f"{dimension:g}" if low == high else f"about {dimension:g} (from {low:g} to {high:g})"
     return (
         f"The intrinsic dimension is {value}. That is the number of independent directions in which the data "
-        f"vary near any one point, of the {summary['n_features']:,} that the features allow."
+        f"vary near any one point, of the {most:,} that the {kind} allow."
     )
 
 
 def _segments(summary: dict[str, Any]) -> str:
     segments = summary["segments"]
     if segments["n_segments"] == 1:
-        return "The points form one segment: no region was found whose dimension differs from the rest."
-    total = sum(segments["sizes"])
+        return "The points form one segment: they don't separate into regions of different dimension."
+    total = max(sum(segments["sizes"]), 1)
     each = [
         f"{dimension:.1f} ({size / total:.0%} of the points)"
         if i == 0
@@ -89,11 +104,16 @@ def _map(summary: dict[str, Any]) -> str:
 
 def _tree(summary: dict[str, Any]) -> str:
     tree = summary["tree"]
-    shape = (
-        f"{tree['n_branches']} branches and {tree['n_leaves']} ends" if tree["n_branches"] > 1 else "no fork"
-    )
-    text = f"A principal tree of {tree['n_nodes']} nodes has {shape}."
+    if tree["shape"] == "none":
+        return (
+            "There is no trajectory: the points don't lie along a path or a tree, so they get no pseudotime."
+        )
+    text = _SHAPES[tree["shape"]].format_map(tree)
     if scores := summary.get("quality", {}).get("tree"):
-        text += f" It holds {scores['variance explained']:.0%} of the variance."
-    start = "one end of its longest path" if tree["root_class"] is None else f"the class {tree['root_class']}"
-    return f"{text} Pseudotime starts at {start}."
+        text += f" That holds {scores['variance explained']:.0%} of the variance."
+    if tree["root_class"] is None:
+        return f"{text} Pseudotime starts at an arbitrary place; --root names the true start."
+    text += f" Pseudotime starts at {tree['root_class']}."
+    if len(lineages := tree["lineages"]) > 1:
+        text += f" There are {len(lineages)} lineages: {listing(lineages, 8)}."
+    return text + f" No root reaches {count(tree['n_unreached'], 'point')}." * bool(tree["n_unreached"])

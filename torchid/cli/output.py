@@ -1,6 +1,7 @@
 """The result files. Each appears whole, and none is replaced unasked."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,22 +21,36 @@ def folders(out: Path | None, files: Sequence[Path]) -> list[Any]:
     """Each file's folder for results: ``out`` itself, or for several files one of its own inside it."""
     if out is None or len(files) == 1:
         return [out] * len(files)
-    names = [file.name.replace(".", "_") for file in files]
+    names = [file.absolute().name.replace(".", "_") for file in files]
     if len({name.casefold() for name in names}) < len(names):
         names = [f"{i}-{name}" for i, name in enumerate(names, 1)]
     return [out / name for name in names]
 
 
-def check_targets(folders: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+def check_targets(folders: Sequence[Path], fit: Path | None, inputs: Sequence[Path], overwrite: bool) -> None:
     """Raise if a result would replace an input, under any of its names, or an earlier result unasked."""
-    taken = [path for folder in folders for name in _RESULTS if (path := folder / name).exists()]
+    targets = [folder / name for folder in folders for name in _RESULTS]
+    if fit is not None and (fit.is_dir() or fit.resolve() in map(Path.resolve, [*targets, *folders])):
+        raise FileExistsError(f"{fit} is a folder or one of the results. Pass another --save.")
+    taken = [path for path in (*targets, fit) if path is not None and path.exists()]
+    sources = [status for given in inputs for status in _statuses(given)] if taken else []
     for path in taken:
-        if any(given.exists() and given.samefile(path) for given in inputs):
-            raise FileExistsError(f"The results would replace the input {path}. Pass another --out.")
+        if any(os.path.samestat(path.stat(), source) for source in sources):
+            raise FileExistsError(f"The results would replace the input {path}. Write them elsewhere.")
     if taken and not overwrite:
-        raise FileExistsError(
-            f"{taken[0]} exists. Pass --overwrite to replace the results, or another --out."
-        )
+        raise FileExistsError(f"{taken[0]} exists. Pass --overwrite to replace it, or write elsewhere.")
+
+
+def _statuses(given: Path) -> list[os.stat_result]:
+    """The identities of the files that an input stands for."""
+    if str(given) == "-":
+        return [os.fstat(0)]
+    # Cell Ranger's matrix is read with the lists beside it.
+    folder = given if given.is_dir() else given.parent
+    beside = (
+        [*folder.glob("*.mtx*"), *folder.glob("*.tsv*")] if given.is_dir() or ".mtx" in given.suffixes else []
+    )
+    return [path.stat() for path in (given, *beside) if path.exists()]
 
 
 def to_json(summary: Any) -> str:

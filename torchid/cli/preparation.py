@@ -1,137 +1,200 @@
-"""From the table as read to the points that the analyses get: gaps, scaling and far-out rows."""
+"""From the table as read to the points that the analyses get: gaps, counts, scaling and the metric."""
 
+import math
 from argparse import Namespace
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import scipy.sparse
 import torch
 
-from torchid.inputs import check_points, resolve_device
-from torchid.io import MAX_CLASSES, Table, count, listing
-from torchid.memory import chunks
-from torchid.numerics import inlier_mask
+from torchid.inputs import as_tensor, check_points, resolve_device
+from torchid.io import CountReduction, Table, count, is_counts, listing, reduce_counts
 
-_SAMPLE_ROWS = 10_000
-_DOMINANT_SHARE = 0.9
+SAMPLE_ROWS = 10_000
+"""The rows on which the scores, the drivers and the figures are computed."""
+# A sparse matrix of up to this many cells is handled as any other.
+_DENSE_CELLS = 2**24
+
+
+@dataclass
+class Recipe:
+    """How a file's values become points. A saved fit holds it, to treat another file alike."""
+
+    columns: list[str]
+    metric: str = "euclidean"
+    period: np.ndarray | None = None
+    reduction: CountReduction | None = None
+    centre: np.ndarray | None = None
+    scale: np.ndarray | None = None
+
+    def points(self, values: Any) -> Any:
+        """The rows between which the metric measures."""
+        if self.reduction is not None:
+            return self.reduction.transform(values)
+        if self.centre is None or self.scale is None:
+            return values
+        values = as_tensor(values).numpy()
+        return ((values - self.centre) / self.scale).astype(np.result_type(values, np.float32))
+
+    def flat(self, points: Any) -> np.ndarray:
+        """Euclidean coordinates of the points: on the unit sphere for cosine, and on circles for periods."""
+        if self.metric == "precomputed":
+            raise ValueError("This needs coordinates, and the file holds distances.")
+        points = as_tensor(points).numpy()
+        if self.metric == "cosine":
+            points = points.astype(np.result_type(points, np.float32), copy=False)
+            lengths = np.sqrt(np.nansum(points**2, 1, keepdims=True))
+            return points / np.where(lengths > 0, lengths, 1)
+        if self.period is None:
+            return points
+        closed = np.isfinite(self.period)
+        radii = self.period[closed] / math.tau
+        angles = points[:, closed] / radii
+        return np.hstack([points[:, ~closed], radii * np.cos(angles), radii * np.sin(angles)])
 
 
 @dataclass
 class Prepared:
-    """A table to analyse, with the mask of its ``gaps`` (or None) and of its ``far`` rows.
-
-    ``sample`` lists the rows to draw and score, and ``classes`` their labels, if a legend can hold them.
-    """
+    """A table to analyse: its ``points``, the mask of their ``gaps`` (or None), and a random ``order``."""
 
     table: Table
+    recipe: Recipe
+    points: Any
     gaps: np.ndarray | None
-    far: np.ndarray
-    sample: np.ndarray
-    classes: np.ndarray | None
+    order: np.ndarray
     device: str
 
+    @cached_property
+    def flat(self) -> np.ndarray:
+        """The points for the map and the graph, which are Euclidean."""
+        return self.recipe.flat(self.points)
 
-def prepare(table: Table, args: Namespace) -> Prepared:
-    """Drop empty rows and columns, and scale. For a map or a tree, find the far-out rows."""
+    @cached_property
+    def complete(self) -> tuple[np.ndarray | slice, np.ndarray | slice, list[str]]:
+        """The rows and the columns without gaps, for what needs distances, and a note that says so."""
+        everything = slice(None)
+        if self.gaps is None:
+            return everything, everything, []
+        rows, columns = np.asarray(~self.gaps.any(1)), np.asarray(~self.gaps.any(0))
+        # Fewer rows only blur a dimension. Fewer columns cap it, unless most or very many are left.
+        if columns.mean() > rows.mean() and (columns.mean() >= 0.5 or columns.sum() >= len(rows)):
+            note = (
+                f"Many rows have gaps; this uses the {columns.sum():,} complete columns of {len(columns):,}."
+            )
+            return everything, columns, [note]
+        if not rows.any():
+            raise ValueError("Every row and most columns have a gap, and distances need complete ones.")
+        return rows, everything, [f"This uses the {count(int(rows.sum()), 'complete row')} of {len(rows):,}."]
+
+    def features(self, rows: np.ndarray, every_gene: bool = False) -> tuple[Any, list[str]]:
+        """What results are told in, for some rows: the file's values, or the genes' logged expression."""
+        values, names, reduction = self.table.values[rows], self.table.columns, self.recipe.reduction
+        if reduction is None:
+            return values, names
+        genes = range(len(names)) if every_gene else reduction.genes
+        return reduction.expression(values, variable=not every_gene), [names[i] for i in genes]
+
+
+def prepare(table: Table, args: Namespace, recipe: Recipe | None) -> Prepared:
+    """Drop empty rows and columns, and follow a saved recipe or make one."""
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     resolve_device(device, torch.empty(0))
-    classes = [] if table.labels is None else sorted(table.labels.dropna().unique())
-    if args.root is not None and args.root not in classes:
-        raise ValueError(
-            f"--root {args.root!r} is not a class of the labels: {listing(classes, 12) or 'none'}."
-        )
+    if recipe is not None:
+        table, counts = _with_columns(table, recipe), recipe.reduction is not None
+    else:
+        counts = table.single_cell and is_counts(table.values) if args.counts is None else args.counts
+    if not counts and scipy.sparse.issparse(table.values) and math.prod(table.values.shape) <= _DENSE_CELLS:
+        table = replace(table, values=table.values.toarray())
+
     gaps = None
-    table = replace(table, values=table.values.toarray()) if hasattr(table.values, "toarray") else table
-    if check_points(table.values, allow_nan=True, name="The array").sum().isnan():
-        table = _without_empty(table)
-        gaps = np.isnan(table.values) if np.isnan(table.values).any() else None
+    if counts:
+        table = _without_rows(table, np.asarray(table.values.sum(1)) == 0, "without any count")
+    elif isinstance(table.values, np.ndarray) and _has_gaps(table.values):
+        table = _without_rows(table, np.isnan(table.values).all(1), "without any number")
+        table = _without_empty_columns(table) if recipe is None else table
+        gaps = np.isnan(table.values)
+    recipe = recipe or _recipe(table, args, counts)
+    if recipe.reduction is not None:
+        table.notes.insert(0, recipe.reduction.note)
+    order = np.random.default_rng(args.seed).permutation(len(table.rows))
+    gaps = gaps if gaps is not None and gaps.any() else None
+    return Prepared(table, recipe, recipe.points(table.values), gaps, order, device)
+
+
+def _has_gaps(values: np.ndarray) -> bool:
+    return bool(check_points(values, allow_nan=True, name="The array").sum().isnan())
+
+
+def _recipe(table: Table, args: Namespace, counts: bool) -> Recipe:
+    recipe = Recipe(table.columns, args.metric or Recipe.metric)
+    if counts:
+        if args.period or recipe.metric == "precomputed":
+            raise ValueError("Counts are neither periodic nor distances. Pass --no-counts.")
+        if args.standardize:
+            table.notes.append(
+                "--standardize does not apply to prepared counts; --no-counts turns those off."
+            )
+        return replace(recipe, reduction=reduce_counts(table.values))
+    if periods := _periods(table, args.period):
+        recipe.period = np.array([periods.get(name, np.inf) for name in table.columns])
+        if recipe.metric not in ("euclidean", "manhattan"):
+            raise ValueError(f"A period needs the euclidean or manhattan metric, not {recipe.metric!r}.")
     if args.standardize:
-        table = replace(table, values=_standardized(table.values))
-    sample = np.sort(np.random.default_rng(args.seed).permutation(len(table.values))[:_SAMPLE_ROWS])
-    # A thousand rows are enough for a median and a variance.
-    few = pd.DataFrame(table.values[sample[:: 1 + len(sample) // 1000]], dtype=np.float64)
-    elastic = args.command not in ("estimate", "segment")
-    far = _far_rows(table, few.median().to_numpy()) if elastic else np.zeros(len(table.values), bool)
-    shares = (few.var() / few.var().sum()).fillna(0).to_numpy()
-    if len(shares) > 2 and not (args.standardize or far.any()) and shares.max() > _DOMINANT_SHARE:
-        table.notes.append(
-            f"Column {table.columns[shares.argmax()]!r} holds {shares.max():.0%} of the variance, so "
-            "distances mostly measure it. If the columns' units differ, pass --standardize."
-        )
-    sample = sample[~far[sample]]
-    return Prepared(table, gaps, far, sample, _classes(table, sample), device)
+        values = as_tensor(table.values).numpy()
+        lowest, varies = np.nanmin(values, 0), np.nanmax(values, 0) > np.nanmin(values, 0)
+        # The minimum makes a constant column exactly 0, where its mean would leave rounding errors.
+        recipe.centre = np.where(varies, np.nanmean(values, 0, dtype=np.float64), lowest)
+        recipe.scale = np.where(varies, np.nanstd(values, 0, dtype=np.float64), 1)
+        recipe.period = None if recipe.period is None else recipe.period / recipe.scale
+    return recipe
 
 
-def _classes(table: Table, sample: np.ndarray) -> np.ndarray | None:
-    if table.labels is None:
-        return None
-    labels = table.labels.iloc[sample]
-    if not 0 < labels.nunique() <= MAX_CLASSES:
-        table.notes.append(
-            f"The figures and scores leave out the labels: they take 1 to {MAX_CLASSES} classes."
-        )
-        return None
-    if labels.dropna().str.fullmatch(r"0|-?[1-9][0-9]*").all():
-        # As numbers, class 10 comes after class 9.
-        return np.array([label and int(label) for label in labels], dtype=object)
-    return labels.to_numpy()
+def _periods(table: Table, given: list[float] | None) -> dict[str, float]:
+    """The period of each feature that has one: as given, or else as the file states."""
+    if given is None:
+        stated = {name: table.periods[name] for name in table.columns if name in table.periods}
+        if stated:
+            table.notes.append(f"Periodic, as the file states: {listing(list(stated))}.")
+        return stated
+    if len(given) not in (1, len(table.columns)):
+        raise ValueError(f"--period has {len(given)} values for {count(len(table.columns), 'feature')}.")
+    periods = zip(table.columns, np.broadcast_to(given, len(table.columns)), strict=True)
+    return {name: period for name, period in periods if np.isfinite(period)}
 
 
-def _far_rows(table: Table, median: np.ndarray) -> np.ndarray:
-    values = table.values
-    parts = chunks(len(values), 24 * values.shape[1], torch.device("cpu"))
-    squares = np.concatenate([np.nansum((values[part] - median) ** 2, 1) for part in parts])
-    far = ~inlier_mask(torch.from_numpy(np.sqrt(squares))).numpy()
-    if far.any():
-        row = squares.argmax()
-        column = np.nanargmax(np.abs(values[row] - median))
-        names = (table.rows if table.names is None else table.names.to_numpy())[far].tolist()
-        table.notes.append(
-            f"The map and the tree are fitted and scored without {count(len(names), 'far-out row')}: "
-            f"{listing(names)}. The farthest has {values[row, column]:.6g} in column "
-            f"{table.columns[column]!r}, whose median is {median[column]:.6g}."
-        )
-    return far
-
-
-def complete(data: Prepared) -> tuple[np.ndarray, np.ndarray | slice, list[str]]:
-    """The data without gaps, for what needs distances; the rows that they are; and a note that says so."""
-    values, gaps = data.table.values, data.gaps
-    if gaps is None:
-        return values, slice(None), []
-    rows, columns = np.asarray(~gaps.any(1)), np.asarray(~gaps.any(0))
-    if 2 * rows.sum() < len(rows) and columns.any():
-        note = (
-            f"Most rows have gaps, so this uses the {columns.sum():,} complete columns of {len(columns):,}."
-        )
-        return values[:, columns], slice(None), [note]
-    if not rows.any():
-        raise ValueError("Every row and every column has a gap, and distances need complete ones.")
-    return values[rows], rows, [f"This uses the {count(int(rows.sum()), 'complete row')} of {len(rows):,}."]
-
-
-def _without_empty(table: Table) -> Table:
-    filled = ~np.isnan(table.values)
-    rows, columns = filled.any(1), filled.any(0)
-    if not rows.any():
-        raise ValueError("Every value is NaN.")
-    if rows.all() and columns.all():
+def _without_rows(table: Table, empty: Any, why: str) -> Table:
+    if empty.all():
+        raise ValueError(f"Every row is {why}.")
+    if not empty.any():
         return table
-    if empty := table.rows[~rows].tolist():
-        table.notes.append(f"Skipped {count(len(empty), 'row')} without any number: {listing(empty)}.")
-    return replace(
-        table.take(rows),
-        values=table.values[np.ix_(rows, columns)],
-        columns=np.compress(columns, table.columns).tolist(),
-        unused=table.unused | dict.fromkeys(np.compress(~columns, table.columns).tolist(), "empty"),
+    table.notes.append(
+        f"Skipped {count(int(empty.sum()), 'row')} {why}: {listing(table.rows[empty].tolist())}."
     )
+    return table.take(np.flatnonzero(~empty))
 
 
-def _standardized(values: np.ndarray) -> np.ndarray:
-    scaled = values.astype(np.result_type(values, np.float32))
-    # Starting from the minimum makes a constant column exactly 0, where its mean would leave rounding errors.
-    scaled -= np.nanmin(scaled, 0)
-    scaled /= np.where((top := np.nanmax(scaled, 0)) > 0, top, 1)
-    scaled -= np.nanmean(scaled, 0, dtype=np.float64)
-    scaled /= np.where(top > 0, np.nanstd(scaled, 0, dtype=np.float64), 1)
-    return scaled
+def _without_empty_columns(table: Table) -> Table:
+    empty = np.isnan(table.values).all(0)
+    unused = table.unused | dict.fromkeys(np.compress(empty, table.columns).tolist(), "empty")
+    columns = np.compress(~empty, table.columns).tolist()
+    return replace(table, values=table.values[:, ~empty], columns=columns, unused=unused)
+
+
+def _with_columns(table: Table, recipe: Recipe) -> Table:
+    """The table with a saved fit's features, found by name, in its order."""
+    if table.columns == recipe.columns:
+        return table
+    position, fitted = {name: i for i, name in enumerate(table.columns)}, set(recipe.columns)
+    absent = [name for name in recipe.columns if name not in position]
+    # Nameless columns go by their positions, which agree only if their number does.
+    if absent or (len(position) > len(fitted) and all(map(str.isdecimal, position))):
+        lacking = f" It lacks {listing(absent)}." if absent else ""
+        raise ValueError(
+            f"The file has {count(len(position), 'feature')}, and the fit {len(fitted):,}.{lacking}"
+        )
+    unused = table.unused | {name: "not in the fit" for name in table.columns if name not in fitted}
+    values = table.values[:, [position[name] for name in recipe.columns]]
+    return replace(table, values=values, columns=recipe.columns, unused=unused)

@@ -47,6 +47,7 @@ def overview(summaries: list[dict[str, Any]]) -> pd.DataFrame:
                 "segments": summary.get("segments", {}).get("n_segments"),
                 "map_variance": variance.get("map"),
                 "tree_variance": variance.get("tree"),
+                "shape": summary.get("tree", {}).get("shape"),
                 "branches": summary.get("tree", {}).get("n_branches"),
                 "error": summary.get("error"),
             }
@@ -71,7 +72,7 @@ def describe_many(summaries: list[dict[str, Any]], out: Path | None) -> str:
             rows = [
                 (title, text) for title, text in data_read(summary).items() if title in ("labels", "left out")
             ]
-            rows += [(part, summary["findings"][part]) for part in summary["skipped"]]
+            rows += [(part, summary["findings"][part]) for part in summary["skipped"] | summary["failed"]]
             rows += [("note", note) for note in summary["notes"]]
             lines += ["", plain(summary["file"]), *(_wrapped(*row) for row in rows)] if rows else []
     return "\n".join([*lines, "", f"The results are in {plain(out)}"] if out else lines)

@@ -205,7 +205,7 @@ def _variable_genes(counts: Any, total: float, n_genes: int) -> tuple[np.ndarray
     for block, totals in _blocks(counts):
         values = _scaled(block, total / totals).data.astype(np.float64)
         moments += [np.bincount(block.indices, x, counts.shape[1]) for x in (values > 0, values, values**2)]
-    cells, means, squares = moments[0], *moments[1:] / counts.shape[0]
+    cells, means, squares = moments[0], moments[1] / counts.shape[0], moments[2] / counts.shape[0]
     seen = np.flatnonzero((cells >= _FEWEST_CELLS) & (squares > means**2))
     if len(seen) < 2:
         raise ValueError(f"The counts have under two genes that vary and are seen in {_FEWEST_CELLS} cells.")

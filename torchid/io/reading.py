@@ -127,9 +127,8 @@ def read(
         except ValueError as error:
             raise ValueError(f"The sample sheet {metadata}: {error}") from error
     if groups is not None and groups not in table.annotations:
-        raise ValueError(
-            f"There is no column {groups!r}. The columns are {listing([*table.annotations, *table.columns], 12)}."
-        )
+        known = listing([*table.annotations, *table.columns], 12)
+        raise ValueError(f"There is no column {groups!r}. The columns are {known}.")
     return with_labels(table, label, groups)
 
 
@@ -155,8 +154,11 @@ def _plain_file(path: Path, format: str | None) -> Iterator[Path]:
                 ):
                     shutil.copyfileobj(opened.handle, out)
                 yield copy
-    except (ValueError, MemoryError):
+    except MemoryError:
         raise
+    except ValueError as error:
+        # Raised again from here, so that the command tells a library's complaint from a fault of ours.
+        raise ValueError(str(error)) from error
     except ModuleNotFoundError as error:
         raise ValueError(f"Reading {ending} files needs a package: pip install {error.name}") from error
     except Exception as error:  # Each library fails on a damaged file in its own way.

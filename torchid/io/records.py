@@ -42,7 +42,8 @@ def read_sheet(path: Path, options: ReadOptions) -> pd.DataFrame:
 
 def from_json(text: str, options: ReadOptions) -> Table:
     """One JSON value, or one on each line: rows as arrays or records, or an object of columns."""
-    decoder, values, end = json.JSONDecoder(), [], 0
+    decoder, end = json.JSONDecoder(), 0
+    values: list[tuple[Any, int]] = []
     for line in text.split("\n"):
         # A line that starts inside the last value belongs to it.
         start, end = end + len(line) - len(line.lstrip()), end + len(line) + 1
