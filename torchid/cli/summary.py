@@ -57,7 +57,7 @@ def summarize(path: Path, data: Prepared, fits: Fits, args: Namespace) -> tuple[
         summary["segments"] = _segments(data, fits, points)
     if "map" in models:
         points[["map_x", "map_y"]] = models["map"].transform(data.flat)
-        summary["map"] = {"shape": list(models["map"].shape), **_energy(models["map"])}
+        summary["map"] = {"shape": list(models["map"].lattice_.shape), **_energy(models["map"])}
     if "tree" in models:
         summary["tree"] = _tree(data, fits, points)
     if "quality" in models:
@@ -168,7 +168,7 @@ def _far_rows(data: Prepared, fits: Fits) -> list[str]:
         return []
     table = data.table
     names = (table.rows if table.names is None else table.names.to_numpy())[fits.far].tolist()
-    note = f"The map and the tree are fitted and scored without {count(len(names), 'far-out row')}: {listing(names)}."
+    note = f"The map and the tree leave out {count(len(names), 'far-out row')}: {listing(names)}."
     if data.recipe.reduction is None and isinstance(table.values, np.ndarray):
         medians = pd.DataFrame(table.values[_few(fits)], dtype=np.float64).median().to_numpy()
         values = table.values[fits.far]
