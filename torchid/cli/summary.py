@@ -148,8 +148,8 @@ def _notes(data: Prepared, fits: Fits) -> list[str]:
         # The segments answer the question that this note of the estimate leaves open.
         asked = [note for note in models["dimension"].notes if "segments" not in own or "Hidalgo" not in note]
         own = {"dimension": asked} | own
-    # The file's own note names the far rows, which the library's can only count.
-    told = {sentence for sentences in own.values() for sentence in sentences if "far_rows_" in sentence}
+    # The findings say that there is no trajectory, and the note above names the far rows.
+    told = {note for each in own.values() for note in each if "far_rows_" in note or "no trajectory" in note}
     for part, sentences in own.items() if fits.origin is None else ():
         sentences = [*data.complete[2], *sentences] if part in ("dimension", "segments") else sentences
         notes += [f"{part.capitalize()}: {sentence}" for sentence in sentences if sentence not in told]

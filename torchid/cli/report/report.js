@@ -151,7 +151,7 @@ function classColours(column) {
   $("legend").replaceChildren(
     ...largest.map((code, place) =>
       element("button", { onclick: () => select(rowsWhere((row) => column.values[row] === code)) },
-        swatch(palette[place]), `${column.levels[code]} `, element("small", {}, sizes[code].toLocaleString("en")))),
+        swatch(palette[place]), `${column.levels[code]} `, element("small", {}, `(${sizes[code].toLocaleString("en")})`))),
     ...(others ? [swatch(GREY), `${others.toLocaleString("en")} smaller classes`] : []));
   setPalette({ palette, low: -0.5, high: palette.length - 0.5 });
   return column.values.map((code) => places.get(code) ?? NaN);
@@ -163,7 +163,7 @@ function numberColours(column) {
   const trimmed = Math.floor(sorted.length / 100);
   const cut = sorted[trimmed] < sorted.at(-1 - trimmed) ? trimmed : 0;
   const [low, high] = [sorted[cut] ?? 0, sorted.at(-1 - cut) ?? 0];
-  $("legend").replaceChildren(`${column.name}: ${spelled(column, low)}`, swatch(`linear-gradient(to right, ${RAMP})`, "bar"), spelled(column, high));
+  $("legend").replaceChildren(`${column.name}: from ${spelled(column, low)}`, swatch(`linear-gradient(to right, ${RAMP})`, "bar"), `to ${spelled(column, high)}`);
   setPalette({ palette: RAMP, low, high: high > low ? high : low + 1 });
   return column.values;
 }
@@ -276,10 +276,10 @@ async function follow(column) {
 }
 
 function drawScales({ radii, dimensions, intervals }) {
-  const [plot, show] = makePlot($("scales"), { tools: [], toolbar_location: null, x_axis_type: "log", x_axis_label: "radius", y_axis_label: "dimension" });
+  const y_range = [0, 1.1 * Math.max(payload.dimension, ...dimensions)];
+  const [plot, show] = makePlot($("scales"), { tools: [], toolbar_location: null, x_axis_type: "log", x_axis_label: "radius", y_axis_label: "dimension", y_range });
   const known = (values) => values.map((value) => value ?? NaN);
   const [x, y] = [known(radii), known(dimensions)];
-  plot.y_range.start = 0;
   plot.xaxis.formatter = new Bokeh.BasicTickFormatter();
   plot.varea({ x, y1: known(intervals.map((ends) => ends[0])), y2: known(intervals.map((ends) => ends[1])), fill_color: FEW[0], fill_alpha: 0.2 });
   plot.line({ x, y, line_color: FEW[0], line_width: 2 });
