@@ -241,7 +241,8 @@ def test_counts_are_prepared_and_told_in_genes(run, tmp_path):
     cells = pd.DataFrame({"stage": np.where(time < 0.1, "stem", "later")}).rename("c{}".format)
     genes = pd.DataFrame(index=[f"g{i}" for i in range(500)])
     anndata.AnnData(scipy.sparse.csr_matrix(counts), cells, genes).write_h5ad(path := tmp_path / "a.h5ad")
-    summary = json.loads(run("tree", path, "--root", "stem", "--out", tmp_path, "--json")[1])
+    options = ["--root", "stem", "--out", tmp_path, "--json", "--save", tmp_path / "fit"]
+    summary = json.loads(run("tree", path, *options)[1])
     assert (summary["tree"]["shape"], summary["n_features"]) == ("line", 500)
     assert "Raw counts were normalised" in summary["notes"][0]
     assert spearmanr(pd.read_csv(tmp_path / "points.csv")["pseudotime"], time)[0] > 0.97
@@ -251,6 +252,24 @@ def test_counts_are_prepared_and_told_in_genes(run, tmp_path):
         assert int(gene[1:]) < 50
         assert change * spearmanr(counts[:, [int(gene[1:])]].toarray().ravel(), time)[0] > 0
     assert not json.loads(run("estimate", path, "--no-counts", "--json")[1])["settings"]["counts"]
+
+    # Other cells, with their genes in another order and one of them dropped.
+    other = anndata.read_h5ad(path)[:80, -2::-1].copy()
+    other.write_h5ad(path)
+    assert "lacks 1 gene of the fit" in run("apply", tmp_path / "fit", path, "--out", tmp_path / "b")[1]
+    first, second = (
+        pd.read_csv(folder / "points.csv")["pseudotime"] for folder in (tmp_path, tmp_path / "b")
+    )
+    np.testing.assert_allclose(second, first[:80], atol=0.02 * first.max())
+
+    # An embedding is fitted as it is, and told in the genes all the same.
+    other.obsm["X_pca"] = np.c_[time[:80], RNG.normal(0, 0.01, 80)]
+    for values in (other.X, other.X.log1p()):
+        other.X = values
+        other.write_h5ad(path)
+        summary = json.loads(run("map", path, "--grid", 3, "--json")[1])
+        genes = [int(gene[1:]) for gene in summary["drivers"]["map"]["map_x"]]
+        assert (summary["n_features"], len(genes) > 5, max(genes) < 50) == (2, True, True)
 
 
 def test_drivers_are_the_correlations_that_they_claim(results):

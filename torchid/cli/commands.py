@@ -61,6 +61,10 @@ def _run_one(path: Path, folder: Path | None, args: Namespace) -> dict[str, Any]
     if folder is not None:
         from torchid.cli import figures, report
 
-        page = report.render(numbers, data, fits, points)
-        output.write_results(folder, numbers, points, page, figures.draw(data, fits, points))
+        page, images = report.render(numbers, data, fits, points), {}
+        try:
+            images = figures.draw(data, fits, points)
+        except Exception as error:  # The numbers are worth having without their figures.
+            numbers["failed"]["figures"] = complain(f"{path}: figures", error, args.traceback)
+        output.write_results(folder, numbers, points, page, images)
     return numbers

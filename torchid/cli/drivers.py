@@ -29,7 +29,7 @@ def drivers(data: Prepared, fits: Fits, points: pd.DataFrame) -> dict[str, dict[
     if not targets:
         return {}
     values, names = data.features(fits.sample)
-    values = _unwrapped(values, data) if data.recipe.period is not None else values
+    values = _unwrapped(values, data) if data.recipe.period is not None and not data.table.genes else values
     frame = pd.concat(targets, axis=1)
     # Bonferroni's bound keeps out what the best of so many features would reach by chance.
     freedom = max(len(chosen) - 2, 1)

@@ -48,16 +48,14 @@ def _segments(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> Non
 
 
 def _map(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
-    labels = classes(data, fits.sample)
-    fits.models["map"].plot(
-        data.flat[fits.sample], labels, color="density" if labels is None else None, ax=ax
-    )
+    labels = classes(data, fits.few)
+    fits.models["map"].plot(data.flat[fits.few], labels, color="density" if labels is None else None, ax=ax)
 
 
 def _tree(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
-    labels = classes(data, fits.sample)
-    labels = points["branch"].to_numpy()[fits.sample] if labels is None else labels
-    fits.graph.plot(data.flat[fits.sample], labels, ax=ax, root=fits.roots)
+    labels = classes(data, fits.few)
+    labels = points["branch"].to_numpy()[fits.few] if labels is None else labels
+    fits.graph.plot(data.flat[fits.few], labels, ax=ax, root=fits.roots)
 
 
 _PLOTS = {"dimension": _dimension, "segments": _segments, "map": _map, "tree": _tree}

@@ -11,12 +11,12 @@ import numpy as np
 
 from torchid.cli.arguments import COMMANDS
 from torchid.cli.errors import explain, is_refusal
-from torchid.cli.preparation import SAMPLE_ROWS, Prepared
+from torchid.cli.preparation import FEW_ROWS, SAMPLE_ROWS, Prepared
 from torchid.dimension import Estimate, estimate
 from torchid.elastic.graphs import PrincipalGraph
 from torchid.elastic.maps import ElasticMap
 from torchid.inputs import as_tensor
-from torchid.io import MAX_CLASSES, listing
+from torchid.io import MAX_CLASSES, as_text, listing
 from torchid.metrics import quality_table
 from torchid.mixture import Hidalgo
 from torchid.progress import progress_bar
@@ -27,7 +27,7 @@ class Fits:
     """By part: what was fitted and how long that took, or why it was ``skipped``, or how it ``failed``.
 
     ``origin`` is the file that a saved fit was made on. ``roots`` are the nodes where pseudotime starts, at
-    the ``root_classes``. ``sample`` lists the rows to score and draw, which are not ``far``.
+    the ``root_classes``. ``sample`` and ``few`` are random rows that are not ``far``.
     """
 
     models: dict[str, Any] = field(default_factory=dict)
@@ -41,6 +41,7 @@ class Fits:
     lineages: list[str] = field(default_factory=list)
     far: Any = None
     sample: Any = None
+    few: Any = None
 
     @property
     def graph(self) -> Any:
@@ -84,7 +85,8 @@ def assess(data: Prepared, args: Namespace, fits: Fits) -> None:
     """Score new or saved fits on a sample of these data, and follow the features along the lineages."""
     elastic = [fits.models[part] for part in ("map", "tree") if part in fits.models]
     fits.far = np.asarray(elastic[0].far_rows_ if elastic and fits.origin is None else [], int)
-    fits.sample = np.sort(data.order[~np.isin(data.order, fits.far)][:SAMPLE_ROWS])
+    near = data.order[~np.isin(data.order, fits.far)]
+    fits.sample, fits.few = np.sort(near[:SAMPLE_ROWS]), np.sort(near[:FEW_ROWS])
     if "map" in fits.models or fits.graph is not None:
         fits.attempt("quality", _quality, data, args)
     if fits.graph is not None:
@@ -115,11 +117,7 @@ def _neighbor_inputs(data: Prepared, args: Namespace) -> tuple[Any, Any, dict[st
         device=data.device,
         random_state=args.seed,
     )
-    groups = (
-        None
-        if args.groups is None
-        else data.table.annotations[args.groups].replace("", None).to_numpy()[rows]
-    )
+    groups = None if args.groups is None else as_text(data.table.annotations[args.groups]).to_numpy()[rows]
     return data.points if data.gaps is None else data.points[rows][:, columns], groups, settings
 
 
@@ -165,10 +163,10 @@ def _starting_rows(data: Prepared, roots: list[str]) -> list[np.ndarray]:
 
 
 def _quality(data: Prepared, args: Namespace, fits: Fits) -> Any:
-    X, models = data.flat[fits.sample], _given(map=fits.models.get("map"), tree=fits.graph)
+    X, models = data.flat[fits.few], _given(map=fits.models.get("map"), tree=fits.graph)
     projections = {part: model.project(X) for part, model in models.items()}
     points = as_tensor(X).to(data.device)
-    return quality_table(points, projections, classes(data, fits.sample), random_state=args.seed)
+    return quality_table(points, projections, classes(data, fits.few), random_state=args.seed)
 
 
 def _trends(data: Prepared, args: Namespace, fits: Fits) -> Any:

@@ -7,14 +7,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 
 from torchid.inputs import as_tensor, check_points, resolve_device
-from torchid.io import CountReduction, Table, count, is_counts, listing, reduce_counts
+from torchid.io import N_GENES, CountReduction, Table, count, is_counts, listing, reduce_counts
 
 SAMPLE_ROWS = 10_000
-"""The rows on which the scores, the drivers and the figures are computed."""
+"""The rows on which the drivers and the trends are computed."""
+FEW_ROWS = 2_500
+"""Those for the scores, whose cost is quadratic, for the still figures, and for a median or a variance."""
 # A sparse matrix of up to this many cells is handled as any other.
 _DENSE_CELLS = 2**24
 
@@ -89,13 +92,32 @@ class Prepared:
             raise ValueError("Every row and most columns have a gap, and distances need complete ones.")
         return rows, everything, [f"This uses the {count(int(rows.sum()), 'complete row')} of {len(rows):,}."]
 
+    @cached_property
+    def told_in(self) -> tuple[Table, CountReduction | None, np.ndarray | None]:
+        """The table that results are told in, its reduction if it holds counts, and its variable genes."""
+        table, reduction = self.table.genes or self.table, self.recipe.reduction
+        if table is not self.table:
+            reduction = reduce_counts(table.values, n_components=1) if is_counts(table.values) else None
+            if reduction is None:
+                return table, None, np.sort(by_variance(table.values[self.order[:FEW_ROWS]])[:N_GENES])
+        return table, reduction, None if reduction is None else reduction.genes
+
     def features(self, rows: np.ndarray, every_gene: bool = False) -> tuple[Any, list[str]]:
-        """What results are told in, for some rows: the file's values, or the genes' logged expression."""
-        values, names, reduction = self.table.values[rows], self.table.columns, self.recipe.reduction
-        if reduction is None:
-            return values, names
-        genes = range(len(names)) if every_gene else reduction.genes
-        return reduction.expression(values, variable=not every_gene), [names[i] for i in genes]
+        """Some rows' features with their names: the file's values, or the variable genes' expression."""
+        table, reduction, genes = self.told_in
+        values, whole = table.values[rows], every_gene or genes is None
+        names = table.columns if whole else np.array(table.columns, dtype=object)[genes].tolist()
+        if reduction is not None:
+            return reduction.expression(values, variable=not whole), names
+        return values if whole else values[:, genes], names
+
+
+def by_variance(values: Any) -> np.ndarray:
+    """The positions of dense or sparse columns, from the most variable."""
+    values = values.astype(np.float64)
+    if scipy.sparse.issparse(values):
+        return np.argsort(values.mean(0) ** 2 - (values**2).mean(0), kind="stable")
+    return np.argsort(-pd.DataFrame(values).var().to_numpy(), kind="stable")
 
 
 def prepare(table: Table, args: Namespace, recipe: Recipe | None) -> Prepared:
@@ -104,6 +126,8 @@ def prepare(table: Table, args: Namespace, recipe: Recipe | None) -> Prepared:
     resolve_device(device, torch.empty(0))
     if recipe is not None:
         table, counts = _with_columns(table, recipe), recipe.reduction is not None
+        if counts and not is_counts(table.values):
+            table.notes.append("The fit takes raw counts, but these values are not whole numbers.")
     else:
         counts = table.single_cell and is_counts(table.values) if args.counts is None else args.counts
     if not counts and scipy.sparse.issparse(table.values) and math.prod(table.values.shape) <= _DENSE_CELLS:
@@ -189,6 +213,21 @@ def _with_columns(table: Table, recipe: Recipe) -> Table:
         return table
     position, fitted = {name: i for i, name in enumerate(table.columns)}, set(recipe.columns)
     absent = [name for name in recipe.columns if name not in position]
+    if (
+        recipe.reduction is not None
+        and np.mean([recipe.columns[i] not in position for i in recipe.reduction.genes]) < 0.5
+    ):
+        # Single-cell files commonly drop the genes that they did not see.
+        if absent:
+            table.notes.append(
+                f"The file lacks {count(len(absent), 'gene')} of the fit, taken as 0: {listing(absent)}."
+            )
+        zeros = scipy.sparse.csr_array((len(table.rows), len(absent)), dtype=table.values.dtype)
+        table = replace(
+            table, values=scipy.sparse.hstack([scipy.sparse.csr_array(table.values), zeros], format="csr")
+        )
+        position |= {name: len(position) + i for i, name in enumerate(absent)}
+        absent = []
     # Nameless columns go by their positions, which agree only if their number does.
     if absent or (len(position) > len(fitted) and all(map(str.isdecimal, position))):
         lacking = f" It lacks {listing(absent)}." if absent else ""

@@ -158,8 +158,10 @@ def _notes(data: Prepared, fits: Fits) -> list[str]:
         notes.append(f"The map and the tree use Euclidean distances, not {data.recipe.metric} ones.")
     if data.table.labels is not None and classes(data, fits.sample) is None:
         notes.append(f"The figures and scores leave out the labels: they take 1 to {MAX_CLASSES} classes.")
+    if len(fits.few) + len(fits.far) < len(data.order) and "quality" in models:
+        notes.append(f"The scores and the still figures use a sample of {len(fits.few):,} points.")
     if len(fits.sample) + len(fits.far) < len(data.order) and set(models) != {"dimension"}:
-        notes.append(f"The scores, drivers and figures use a sample of {len(fits.sample):,} points.")
+        notes.append(f"The drivers and the trends use a sample of {len(fits.sample):,} points.")
     return notes + fits.notes
 
 
@@ -170,7 +172,7 @@ def _far_rows(data: Prepared, fits: Fits) -> list[str]:
     names = (table.rows if table.names is None else table.names.to_numpy())[fits.far].tolist()
     note = f"The map and the tree leave out {count(len(names), 'far-out row')}: {listing(names)}."
     if data.recipe.reduction is None and isinstance(table.values, np.ndarray):
-        medians = pd.DataFrame(table.values[_few(fits)], dtype=np.float64).median().to_numpy()
+        medians = pd.DataFrame(table.values[fits.few], dtype=np.float64).median().to_numpy()
         values = table.values[fits.far]
         excess = np.abs(values - medians) / (1 if data.recipe.scale is None else data.recipe.scale)
         row, column = np.unravel_index(np.nan_to_num(excess).argmax(), values.shape)
@@ -179,16 +181,11 @@ def _far_rows(data: Prepared, fits: Fits) -> list[str]:
     return [note]
 
 
-def _few(fits: Fits) -> np.ndarray:
-    """A thousand rows are enough for a median or a variance."""
-    return fits.sample[:: 1 + len(fits.sample) // 1000]
-
-
 def _dominant_feature(data: Prepared, fits: Fits) -> list[str]:
     values = data.table.values
     if data.points is not values or not isinstance(values, np.ndarray) or values.shape[1] < 3:
         return []
-    variances = pd.DataFrame(values[_few(fits)], dtype=np.float64).var().fillna(0)
+    variances = pd.DataFrame(values[fits.few], dtype=np.float64).var().fillna(0)
     if variances.max() <= _DOMINANT_SHARE * variances.sum():
         return []
     name, share = data.table.columns[variances.argmax()], variances.max() / variances.sum()

@@ -98,8 +98,17 @@ def _read_anndata(path: Path, options: ReadOptions) -> Table:
         # scanpy's tools also work on the principal components where there are any.
         preferred = [name for name in ("X_pca", "X", "counts") if name in places][:1]
         place = places[options.choose(list(places), preferred or list(places), "matrix")]
-        matrix, genes = read_elem(file[place]), not place.startswith("obsm/")
-        columns = list(read_elem(file["raw/var" if place == "raw/X" else "var"]).index) if genes else None
         cells = read_elem(file["obs"]).reset_index(names="obs_names", allow_duplicates=True)
-    matrix = matrix.to_numpy() if isinstance(matrix, pd.DataFrame) else matrix
-    return replace(from_array(matrix, columns, cells, options, {}), single_cell=genes)
+
+        def of_genes(place: str, options: ReadOptions) -> Table:
+            names = list(read_elem(file["raw/var" if place == "raw/X" else "var"]).index)
+            return replace(from_array(read_elem(file[place]), names, cells, options, {}), single_cell=True)
+
+        if not place.startswith("obsm/"):
+            return of_genes(place, options)
+        matrix = read_elem(file[place])
+        table = from_array(
+            matrix.to_numpy() if isinstance(matrix, pd.DataFrame) else matrix, None, cells, options, {}
+        )
+        has_genes = "X" in places and read_elem(file["var"]).index.size and not options.transpose
+        return replace(table, genes=of_genes("X", ReadOptions()) if has_genes else None)

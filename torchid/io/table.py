@@ -67,6 +67,8 @@ class Table:
         Whether the values are a single-cell file's cells by genes.
     periods : dict of str to float
         The period of each feature for which the file states one.
+    genes : Table or None
+        Where the values are an embedding of an AnnData's cells, the table of their genes.
 
     Examples
     --------
@@ -88,6 +90,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     single_cell: bool = False
     periods: dict[str, float] = field(default_factory=dict)
+    genes: "Table | None" = None
 
     def take(self, rows: np.ndarray) -> "Table":
         """The table of some of the points.
@@ -106,6 +109,7 @@ class Table:
             return None if column is None else column.iloc[rows].reset_index(drop=True)
 
         described = {"annotations": part(self.annotations), "names": part(self.names)}
+        described["genes"] = self.genes and self.genes.take(rows)
         return replace(
             self, values=self.values[rows], rows=self.rows[rows], labels=part(self.labels), **described
         )

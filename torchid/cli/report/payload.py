@@ -12,7 +12,7 @@ import scipy.sparse
 from natsort import natsorted
 
 from torchid.cli.fitting import Fits
-from torchid.cli.preparation import Prepared
+from torchid.cli.preparation import FEW_ROWS, Prepared, by_variance
 from torchid.elastic import ScaledData, principal_scores
 from torchid.inputs import as_points
 from torchid.io import MAX_CLASSES, as_text
@@ -41,6 +41,8 @@ def payload(summary: dict[str, Any], data: Prepared, fits: Fits, points: pd.Data
         "views": _views(data, fits, held, rows),
         "scales": _plain(summary.get("scales")),
         "dimension": summary.get("dimension"),
+        "all_features": len(data.told_in[0].columns),
+        "logged": data.told_in[1] is not None,
         "labelled": "label" in held,
     }
     leading = [name for kind in summary["drivers"].values() for found in kind.values() for name in found]
@@ -121,14 +123,12 @@ def _columns(
 def _features(data: Prepared, fits: Fits, rows: np.ndarray, leading: list[str]) -> Iterator[dict[str, Any]]:
     if data.recipe.metric == "precomputed":
         return
-    n_values = len(rows) * len(data.table.columns)
+    n_values = len(rows) * len(data.told_in[0].columns)
     values, names = data.features(rows, every_gene=n_values <= _MOST_VALUES)
     sparse = scipy.sparse.issparse(values)
-    few = values[:1000].astype(np.float64)
-    spread = (few**2).mean(0) - few.mean(0) ** 2 if sparse else pd.DataFrame(few).var().to_numpy()
     position = {name: i for i, name in enumerate(names)}
     order = list(
-        dict.fromkeys([*(position[name] for name in leading), *np.argsort(-spread, kind="stable").tolist()])
+        dict.fromkeys([*(position[name] for name in leading), *by_variance(values[:FEW_ROWS]).tolist()])
     )
     order = order[: max(len(set(leading)), 2 * _MOST_VALUES // len(rows))]
     width = 3 if (values.nnz if sparse else n_values) <= _PRECISE_VALUES else 2
