@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, strategies as st
+from sklearn.datasets import load_digits
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torchid
@@ -16,8 +19,8 @@ def saddle(n=300, seed=0):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torchid.ElasticMap((5, 4), trimming_radius=0.5),
-        lambda: torchid.ElasticMap((4, 5), topology="cylinder"),
+        lambda: torchid.ElasticMap((5, 4), trimming_radius=0.5, smooth=False),
+        lambda: torchid.ElasticMap((4, 5), topology="cylinder", smooth=False),
         lambda: torchid.ElasticMap(20, topology="sphere"),
         lambda: torchid.PrincipalTree(n_nodes=10),
         lambda: torchid.PrincipalCircle(n_nodes=8),
@@ -93,7 +96,7 @@ def test_it_compiles_to_one_graph(device):
     torch.testing.assert_close(*(torch.autograd.grad(value, layer.nodes) for value in (compiled, plain)))
 
 
-def test_it_reads_nothing_on_the_host_and_stays_on_its_device():
+def test_it_traces_without_data():
     layer = ElasticLayer(4, (3, 3)).to("meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         Z = torch.empty(7, 4, device="meta")
@@ -126,3 +129,48 @@ def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others(output, value,
     found, others = layer(Z), torch.arange(20, device=device) != 7
     assert found[7].isnan().all()
     torch.testing.assert_close(found[others], expected[others])
+
+
+@given(st.sampled_from(["line", "rectangle", "cube"]), st.floats(0, 1), st.integers(0, 99))
+def test_the_near_faces_hold_the_nearest_point_however_crumpled_the_map(topology, crumpling, seed):
+    generator = torch.Generator().manual_seed(seed)
+    layer = ElasticLayer(5, 3, topology=topology, border=1, dtype=torch.float64)
+    layer.nodes.data += crumpling * torch.randn(layer.nodes.shape, generator=generator)
+    Z = 2 * torch.randn(20, 5, generator=generator).double()
+    vertices = layer.lattice.vertices(layer.nodes.detach())
+    least = torch.cdist(Z, vertices).amin(1)
+    for faces in layer.lattice.faces:
+        corners = vertices[faces]
+        edges, offsets = (corners[:, 1:] - corners[:, :1]).mT, (Z - corners[:, :1]).mT
+        weights = torch.linalg.lstsq(edges, offsets, driver="gelsd").solution
+        inside = (weights >= 0).all(1) & (weights.sum(1) <= 1)
+        least = least.minimum((offsets - edges @ weights).norm(dim=1).where(inside, torch.inf).amin(0))
+    torch.testing.assert_close((layer.project(Z) - Z).norm(dim=1), least)
+
+
+def test_codes_are_the_nearest_nodes_and_pass_the_gradient_straight_through(device):
+    layer = ElasticLayer(4, (5, 5), output="node").to(device)
+    Z = torch.tensor(saddle(), dtype=torch.float32, device=device).view(10, 30, 4).requires_grad_()
+    nearest = (Z[:, :, None] - layer.nodes).norm(dim=-1).argmin(-1)
+    assert torch.equal(layer.nearest_node(Z), nearest)
+    assert torch.equal(layer(Z), layer.nodes[nearest])
+    assert (torch.autograd.grad(layer(Z).sum(), Z)[0] == 1).all()
+    assert ElasticLayer(4, output="code").to(device)(Z / 0).unique().tolist() == [-1]
+
+
+def test_a_fresh_layer_after_batch_norm_works_alike_in_eval_mode():
+    train, held_out = torch.tensor(load_digits().data / 16).float()[torch.randperm(1797)].split(1400)
+    encoder = nn.Sequential(nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 8), nn.BatchNorm1d(8, affine=False))
+    layer, decoder = ElasticLayer(8, (8, 8), output="projection"), nn.Linear(8, 64)
+    model = nn.Sequential(encoder, layer, decoder)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(150):
+        codes = encoder(batch := train[torch.randint(1400, (128,))])
+        optimizer.zero_grad()
+        ((decoder(layer(codes)) - batch).square().mean() + 0.005 * layer.energy(codes)).backward()
+        optimizer.step()
+    assert encoder[3].running_var.min() > 100 * encoder[3].eps
+    in_eval, in_training = (
+        (model.train(mode)(held_out) - held_out).square().mean().item() for mode in (False, True)
+    )
+    assert in_eval == pytest.approx(in_training, rel=0.05)
