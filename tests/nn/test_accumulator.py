@@ -62,6 +62,42 @@ def test_bad_input_is_named():
         accumulate([normal(5, 3), normal(5, 4)])
 
 
+def test_it_takes_estimators_and_a_metric():
+    Z = normal(400, 5)
+    result = accumulate(Z.split(50), estimator=[torchid.MLE(), torchid.TwoNN()], metric="cosine").compute()
+    assert result.dimension == pytest.approx(float(torchid.MLE(metric="cosine").fit(Z).dimension_))
+    assert result.others["TwoNN"].dimension == pytest.approx(
+        float(torchid.TwoNN(metric="cosine").fit(Z).dimension_)
+    )
+
+
+def test_the_metric_joins_a_collection_and_stays_bounded():
+    from torchmetrics import MetricCollection
+
+    Z, metrics = normal(1500, 4), MetricCollection({"id": torchid.nn.DimensionMetric(max_points=200)})
+    for batch in Z.split(100):
+        own = metrics(batch)["id"]
+    assert own.item() == pytest.approx(float(torchid.TwoNN().fit(batch).dimension_))
+    assert sum(map(len, metrics["id"].points)) <= 400
+    expected = accumulate([Z], max_points=200, estimator=torchid.TwoNN()).compute().dimension
+    assert metrics.compute()["id"].item() == pytest.approx(expected)
+    metrics.reset()
+    metrics.update(Z[:300].view(3, 100, 4), Z[:300, 0].view(3, 100) > 0)
+    assert metrics.compute()["id"].item() == pytest.approx(
+        float(torchid.TwoNN().fit(Z[:300][Z[:300, 0] > 0]).dimension_)
+    )
+
+
+def test_the_metric_estimates_from_the_rows_of_all_ranks():
+    Z = normal(300, 4)
+    metric = torchid.nn.DimensionMetric(
+        dist_sync_fn=lambda own, group: [own, Z[100:]], distributed_available_fn=lambda: True
+    )
+    metric.update(Z[:100])
+    assert metric.compute().item() == pytest.approx(float(torchid.TwoNN().fit(Z).dimension_))
+    assert sum(map(len, metric.points)) == 100
+
+
 SHARDS = [slice(0, 70), slice(70, 70), slice(70, 200)]
 
 
@@ -80,12 +116,10 @@ def on_rank(rank, group):
     pointwise = IntrinsicDimension(pointwise=True)(X, process_group=group)
     logged = accumulate([X] if len(X) else [], max_points=100).compute(group)
     probed = torchid.probe(model, X).dimensions if rank == 0 else None
-    errors = []
-    for bad in (X * math.nan, X[:, :3], X.flatten()):
-        with pytest.raises(ValueError, match=r"NaN|shape|features") as error:
+    for bad in (X[:, :3], X.flatten()):
+        with pytest.raises(ValueError, match=r"shape|features"):
             DimensionLoss(2)(bad if rank == 0 else X, process_group=group)
-        errors.append(str(error.value))
-    return loss.detach(), model.module.weight.grad, pointwise, logged.dimension, probed, errors
+    return loss.detach(), model.module.weight.grad, pointwise, logged.dimension, probed
 
 
 def test_ranks_with_uneven_and_empty_shards_equal_one_process(run_ranks):
@@ -98,5 +132,4 @@ def test_ranks_with_uneven_and_empty_shards_equal_one_process(run_ranks):
         torch.testing.assert_close(
             result[:4], (loss.detach(), model.weight.grad, pointwise[shard], logged.dimension)
         )
-        assert "NaN" in result[5][0]
     assert results[0][4] == pytest.approx(torchid.probe(model, X[:70]).dimensions)

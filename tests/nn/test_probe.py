@@ -1,5 +1,4 @@
 import re
-from collections import OrderedDict
 
 import pytest
 import torch
@@ -7,90 +6,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchid
+from tests.nn.helpers import Block, Reader, alone, flat, padded, texts
 from torchid.nn.probing import api as probing
 from torchid.nn.probing.blocks import choose_layers
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        yield
-
-
-@pytest.fixture
-def clouds(monkeypatch):
-    """The points that reach the estimator, in the order of their inputs, one tensor per layer and pooling."""
-    seen, measure = [], probing.measure
-
-    def spy(sample, *args):
-        seen.append(sample.points[sample.inputs.argsort(stable=True)].cpu())
-        return measure(sample, *args)
-
-    monkeypatch.setattr(probing, "measure", spy)
-    return seen
-
-
-def flat(n, dimension, n_features=8):
-    return torch.randn(n, dimension) @ torch.linalg.qr(torch.randn(n_features, dimension)).Q.T
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout())
-
-    def forward(self, x):
-        return x + self.net(x), None
-
-
-class Reader(nn.Module):
-    """A causal sequence model with Hugging Face's arguments."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.places = nn.Embedding(500, 12), nn.Embedding(20, 12)
-        self.blocks = nn.ModuleList([Block(12), Block(12)])
-
-    def forward(self, input_ids=None, attention_mask=None, position_ids=None, labels=None):
-        assert labels is None
-        x = self.words(input_ids) + self.places.weight[: input_ids.shape[1]]
-        x = (x * attention_mask[..., None]).cumsum(1)
-        for block in self.blocks:
-            x = block(x)[0]
-        return OrderedDict(loss=x.mean(), last_hidden_state=x)
-
-
-def texts(n=120, shortest=3):
-    return [torch.randint(1, 500, (length,)) for length in torch.randint(shortest, 12, (n,)).tolist()]
-
-
-def padded(rows, size, side="right"):
-    for start in range(0, len(rows), size):
-        ids = nn.utils.rnn.pad_sequence(rows[start : start + size], batch_first=True, padding_side=side)
-        yield {
-            "input_ids": ids,
-            "attention_mask": (ids > 0).long(),
-            "labels": ids,
-            "source": ["a"] * len(ids),
-        }
-
-
-def alone(model, rows):
-    with torch.no_grad():
-        return [model.eval()(row[None], torch.ones(1, len(row)))["last_hidden_state"][0] for row in rows]
-
-
-def test_a_bottleneck_shows_in_the_profile(device):
-    model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.Linear(32, 2), nn.Linear(2, 16)).to(device)
-    profile = torchid.probe(model, flat(1000, 4))
-    assert profile.dimensions == pytest.approx({"0": 4, "2": 2, "3": 2}, rel=0.1)
-    frame = profile.to_frame()
-    assert frame[["n_points", "n_features"]].to_numpy().tolist() == [[1000, 32], [1000, 2], [1000, 16]]
-    assert ((frame.low <= frame.dimension) & (frame.dimension <= frame.high)).all()
-    assert len(profile["0"].scales.dimensions) > 3
-    assert frame.finest.tolist() == pytest.approx([4, 2, 2], rel=0.15)
-    assert "n_points" in repr(profile)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -207,16 +125,6 @@ def test_a_mask_in_a_tuple_is_not_taken_for_labels_or_a_batch(clouds):
     torch.testing.assert_close(clouds[0], torch.stack([h[-1] for h in alone(model, rows)]))
 
 
-def test_one_cloud_per_sequence():
-    model, rows = Reader(), texts(30)
-    result = torchid.probe(model, padded(rows, 8), "output", pooling="sequence")["output"]
-    expected = {
-        i: float(torchid.MLE(k=5).fit(h).dimension_) for i, h in enumerate(alone(model, rows)) if len(h) > 5
-    }
-    assert dict(zip(result.inputs, result.per_sequence, strict=True)) == pytest.approx(expected, rel=1e-4)
-    assert result.dimension == pytest.approx(sum(expected.values()) / len(expected), rel=1e-4)
-
-
 @pytest.mark.parametrize(("conv", "shape"), [(nn.Conv1d, (9,)), (nn.Conv2d, (5, 4))])
 def test_feature_maps_pool_over_space(conv, shape, clouds):
     model, X = conv(2, 6, 3), torch.randn(60, 2, *shape)
@@ -250,7 +158,7 @@ def test_batch_size_order_and_repeats_change_nothing(pooling, device):
     assert len(first["blocks.0"].inputs) == 150
     for other in others:
         assert other.dimensions == pytest.approx(first.dimensions, rel=1e-3)
-        assert other["blocks.1"].finest == pytest.approx(first["blocks.1"].finest, rel=1e-3)
+        assert other["blocks.1"].interval == pytest.approx(first["blocks.1"].interval, rel=1e-3)
 
 
 def test_repeats_merge_even_when_bfloat16_sets_them_apart(device):
@@ -283,29 +191,6 @@ def test_the_memory_budget_holds_however_many_batches_arrive(monkeypatch):
     assert profile["0"].inputs.tolist() == profile["1"].inputs.tolist()
     assert profile["0"].inputs.mean() == pytest.approx(5000, rel=0.1)
     assert "Sampled" in profile["1"].notes[-1]
-
-
-def test_whitening_sees_past_a_dominant_direction(device):
-    X = torch.randn(1000, 4) * torch.tensor([1000, 1, 1, 1])
-    model = nn.Linear(4, 32).to(device)
-    result = torchid.probe(model, X, whiten=True)["output"]
-    assert any("One direction dominates: it holds 100%" in note for note in result.notes)
-    assert float(result.whitened.dimension) == pytest.approx(4, rel=0.1)
-    assert not any("dominates" in note for note in torchid.probe(model, torch.randn(300, 4))["output"].notes)
-
-
-def test_by_class_and_by_segment(device):
-    X, labels = (
-        torch.cat([flat(300, 1), flat(300, 5) + 5, flat(1, 2)]),
-        ["line"] * 300 + ["ball"] * 300 + ["lone"],
-    )
-    profile = torchid.probe(
-        nn.Linear(8, 16).to(device), {"input": X, "label": labels}, by_class=True, segment=True
-    )
-    result, row = profile["output"], profile.to_frame().iloc[0]
-    assert [row["class line"], row["class ball"], row["segments"]] == pytest.approx([1, 5, 2], rel=0.15)
-    assert "Class lone has no estimate" in row["notes"]
-    assert (result.segments.labels_.cpu().numpy() == (result.inputs >= 300)).mean() > 0.98
 
 
 class Stateful(nn.Module):
@@ -373,19 +258,14 @@ def test_a_layer_without_an_estimate_is_reported_and_spares_the_rest():
             "width",
         ),
         (lambda model, X: torchid.probe(nn.LazyLinear(3), X), "lazy"),
+        (lambda model, X: torchid.probe(model, X, layout="tc"), "letter for each axis"),
+        (lambda model, X: torchid.probe(model, X, metric="precomputed"), "are points"),
+        (lambda model, X: torchid.probe(model, X, estimator=[]), "estimator is empty"),
     ],
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(nn.Linear(8, 4), flat(100, 3))
-
-
-def test_a_profile_can_be_saved(tmp_path):
-    profile = torchid.probe(
-        nn.Linear(8, 4), (flat(200, 3), torch.arange(200) % 2), whiten=True, by_class=True
-    )
-    torchid.save(profile, tmp_path / "profile")
-    assert torchid.load(tmp_path / "profile").to_frame().equals(profile.to_frame())
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -399,15 +279,61 @@ def test_torchs_encoder_on_its_nested_path(clouds):
     torch.testing.assert_close(clouds[1], torch.cat(expected))
 
 
-def test_the_plot_shows_each_pooling():
-    from matplotlib.figure import Figure
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_and_left_in_training_mode(clouds):
+    scripted, X = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Tanh())), flat(100, 3)
+    with pytest.raises(ValueError, match="TorchScript"):
+        torchid.probe(scripted, X)
+    torchid.probe(nn.Sequential(scripted, nn.Identity()), X, "1")
+    torch.testing.assert_close(clouds[0], scripted(X).detach())
+    assert all(module.training for module in scripted.modules())
 
-    profile = torchid.probe(Reader(), padded(texts(), 64), pooling=["auto", "last"], whiten=True)
-    ax = profile.plot(Figure().add_subplot())
-    names = [pooling + kind for pooling in ("auto", "last") for kind in ("", ", finest scale", ", whitened")]
-    assert [line.get_label() for line in ax.lines] == names
-    assert list(ax.lines[0].get_ydata()) == list(profile.dimensions.values())
-    assert (ax.get_xlabel(), [text.get_text() for text in ax.get_xticklabels()]) == (
-        "layer of blocks",
-        ["0", "1"],
+
+def test_lists_of_token_ids_are_padded_and_masked(clouds):
+    model, rows = Reader(), texts()
+    lists = [row.tolist() for row in rows]
+    for data in (lists, {"input_ids": lists}, [lists[:50], lists[50:]]):
+        torchid.probe(model, data, "output", pooling="mean")
+    expected = torch.stack([h.mean(0) for h in alone(model, rows)])
+    torch.testing.assert_close(clouds, [expected] * 3, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mask_is_found_when_forward_tokenizes(clouds):
+    model, rows = Reader(), texts()
+    names = [str(number) for number in range(len(rows))]
+
+    def forward(model, batch):
+        tokens = next(padded([rows[int(name)] for name in batch], len(batch)))
+        return model(tokens["input_ids"], tokens["attention_mask"])
+
+    torchid.probe(model, [names[:11], names[11:]], "output", pooling="last", forward=forward)
+    torch.testing.assert_close(clouds[0], torch.stack([h[-1] for h in alone(model, rows)]))
+
+
+def test_the_samples_of_a_device_without_float64_move_to_the_cpu(device, monkeypatch):
+    monkeypatch.setattr("torchid.nn.profiles.reservoir._WITHOUT_FLOAT64", (device.type,))
+    model, rows = Reader().to(device), texts(40)
+    profile = torchid.probe(model, padded(rows, 16), "output", pooling=["last", "sequence"], n_splits=0)
+    assert profile["output"].activations.is_cpu
+    torch.testing.assert_close(
+        profile["output"].activations, torch.stack([h[-1] for h in alone(model.cpu(), rows)])
     )
+
+
+def probe_sharded(rank, group):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model, X = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)), flat(100, 3)
+    expected = torchid.probe(model, X).dimensions
+    fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+    if rank == 0:
+        with pytest.raises(ValueError, match="sharded=True"):
+            torchid.probe(model, X)
+    return torchid.probe(model, X, sharded=True).dimensions, expected
+
+
+def test_a_sharded_model_is_refused_unless_every_rank_probes(run_ranks):
+    for found, expected in run_ranks(probe_sharded, 2):
+        assert found == pytest.approx(expected)

@@ -5,5 +5,6 @@ from .dimension import (
     MemoryQueue as MemoryQueue,
 )
 from .elastic import ElasticLayer as ElasticLayer
+from .metric import DimensionMetric as DimensionMetric
 from .probing.api import probe as probe
-from .probing.profile import LayerDimension as LayerDimension, Profile as Profile
+from .profiles.profile import LayerDimension as LayerDimension, Profile as Profile

@@ -1,14 +1,27 @@
 """The dimension of representations that arrive batch by batch, for logging during training."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torchid.dimension import estimate
 from torchid.distributed import Group, gather_objects
 from torchid.inputs import ArrayLike, as_mask, as_tensor, check_count, float_type
 from torchid.memory import budget
-from torchid.nn.probing.profile import LayerDimension, measure
-from torchid.nn.probing.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
-from torchid.sampling import Seed, make_generator
+from torchid.nn.profiles.estimators import Method
+from torchid.nn.profiles.measuring import measure
+from torchid.nn.profiles.profile import LayerDimension
+from torchid.nn.profiles.reservoir import (
+    NO_ROW,
+    Reservoir,
+    Sample,
+    fingerprints,
+    portable,
+    row_cost,
+    scramble,
+)
+from torchid.sampling import Seed
 
 
 class DimensionAccumulator:
@@ -20,6 +33,11 @@ class DimensionAccumulator:
     ----------
     max_points : int, default=10000
         The most rows to keep.
+    estimator : estimator, callable, or a list or dict of them, default=torchid.estimate
+        As for `torchid.probe`. For a curve over training, pass one with a fixed scale, such as
+        ``torchid.Gride(16, 32)``.
+    metric, n_splits : optional
+        As for `torchid.probe`.
     whiten : bool, default=False
         Also estimate after whitening.
     random_state : int, generator or None, default=0
@@ -35,9 +53,18 @@ class DimensionAccumulator:
     3
     """
 
-    def __init__(self, max_points: int = 10_000, *, whiten: bool = False, random_state: Seed = 0) -> None:
+    def __init__(
+        self,
+        max_points: int = 10_000,
+        *,
+        estimator: Any = estimate,
+        metric: str = "euclidean",
+        n_splits: int = 10,
+        whiten: bool = False,
+        random_state: Seed = 0,
+    ) -> None:
         self.max_points, self.whiten = check_count(max_points, "max_points", 3), whiten
-        self._seed = make_generator(random_state, torch.device("cpu")).initial_seed()
+        self._method = Method.checked(estimator, metric, n_splits, random_state)
         self.reset()
 
     def reset(self) -> None:
@@ -54,15 +81,17 @@ class DimensionAccumulator:
         mask : array of shape (...), optional
             False on the rows to leave out.
         """
-        values = as_tensor(Z, "Z").detach()
+        values = portable(as_tensor(Z, "Z").detach())
         if values.ndim < 2:
             raise ValueError(f"Z must have shape (..., points, features); got {tuple(values.shape)}.")
         real = values.new_ones(values.shape[:-1], dtype=torch.bool) if mask is None else as_mask(mask, values)
         points = values.flatten(0, -2).to(float_type(values.dtype), copy=True)
-        keys = scramble(fingerprints(points) ^ self._seed).where(real.flatten(), NO_ROW)
+        keys = scramble(fingerprints(points) ^ self._method.seed).where(real.flatten(), NO_ROW)
         inputs = torch.arange(self._n_seen, self._n_seen + len(points), device=points.device)
         self._reservoir.capacity = min(self._reservoir.capacity, budget(points.device) // row_cost(points))
-        self._reservoir.add(Sample(points, keys, inputs, torch.full_like(inputs, -1)))
+        self._reservoir.add(
+            Sample(points, keys, inputs, torch.zeros_like(inputs), torch.full_like(inputs, -1))
+        )
         self._n_seen += len(points)
         self._precision = torch.finfo(values.dtype if values.is_floating_point() else points.dtype).eps
 
@@ -80,7 +109,15 @@ class DimensionAccumulator:
             sample, precision = self._from_all_ranks(own, process_group)
         if sample is None:
             raise ValueError("There is nothing to estimate: call update first.")
-        return measure(sample, self._seed, precision if self.whiten else None)
+        results, failures = measure({"Z": sample}, self._method, {"Z": precision} if self.whiten else None)
+        if failures:
+            raise ValueError(failures["Z"])
+        return results["Z"]
+
+    @property
+    def points(self) -> Tensor:
+        """The ``(rows, features)`` sample of this process so far."""
+        return self._reservoir.sample().points if self._reservoir.parts else torch.empty(0, 0)
 
     def _from_all_ranks(self, own: Sample | None, group: Group) -> tuple[Sample | None, float]:
         """Ranks agree on the last key of the sample first, so that only its rows travel."""

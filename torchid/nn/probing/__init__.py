@@ -1,1 +1,1 @@
-"""Probing a network's representations."""
+"""Running a network, and turning its layers' outputs into samples of points."""

@@ -1,23 +1,32 @@
-"""Forward hooks that pool each layer's outputs into samples, under one memory budget."""
+"""Keeps a sample of each layer's points, under one memory budget."""
 
+import sys
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchid.memory import budget
-from torchid.nn.probing.batches import Call
-from torchid.nn.probing.pooling import Pooling, activation, batch_first, pool
-from torchid.nn.probing.reservoir import NO_ROW, Reservoir, Sample, fingerprints, row_cost, scramble
+from torchid.nn.probing.pooling import Pooling
+from torchid.nn.profiles.reservoir import (
+    NO_ROW,
+    Reservoir,
+    Sample,
+    fingerprints,
+    portable,
+    row_cost,
+    scramble,
+)
 
 _FEWEST_POINTS = 50
 
 
 @dataclass
 class Stream:
-    """One layer under one pooling: its sample, the relative rounding of its outputs, and their last axis."""
+    """One layer under one pooling: its sample, the relative rounding of its outputs, and their width."""
 
     reservoir: Reservoir
     precision: float
@@ -25,102 +34,105 @@ class Stream:
 
 
 class Recorder:
-    """Call `start` before each forward pass, and `record` from the hooks.
+    """Call `start` before each forward pass, and `add` from the hooks.
 
     A point's key is a hash of the input that it came from, so a repeated input counts once however its
-    activations were rounded, and every layer keeps the same inputs.
+    activations were rounded, and every layer keeps the same inputs. For the pooling "sequence",
+    ``per_cloud`` turns a masked batch of clouds into ``(inputs, estimators)`` dimensions, and all are kept.
     """
 
     def __init__(
-        self, model: nn.Module, poolings: dict[str, Pooling], skip: int, max_points: int, seed: int
+        self,
+        poolings: dict[str, Pooling],
+        per_cloud: Callable[[Tensor, Tensor], Tensor],
+        by_class: bool,
+        max_points: int,
+        seed: int,
     ) -> None:
+        self.poolings = poolings
         self.streams: dict[tuple[str, str], Stream] = {}
         self.failures: dict[tuple[str, str], str] = {}
+        self.notes: dict[str, str] = {}
         self.classes: dict[Any, int] = {}
-        self._poolings, self._skip, self._capacity, self._seed = poolings, skip, max_points, seed
-        convolutions = (m for m in model.modules() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d))
-        self._channels = {module.out_channels for module in convolutions}
+        self._per_cloud, self._by_class, self._capacity, self._seed = per_cloud, by_class, max_points, seed
         self._row_bytes = 0
         self._n_seen: Counter[tuple[str, str]] = Counter()
 
-    def start(self, call: Call, by_content: bool, by_class: bool) -> None:
-        """Begin a batch. ``by_content`` says that ``call`` is all that the model will see of it."""
-        self._calls: Counter[str] = Counter()
-        self._mask = call.mask
-        self._keys = _input_keys(call) if by_content else None
-        self._codes = None
-        if by_class:
-            labels = call.labels.tolist() if hasattr(call.labels, "tolist") else call.labels
-            if labels is None or any(isinstance(label, list) for label in labels):
-                raise ValueError(
-                    'by_class needs one label per input in each batch, as (inputs, labels) or "labels".'
-                )
+    def start(self, keys: Tensor | None, labels: Any) -> None:
+        """Begin a batch, with a hash of each input if their content is known."""
+        self._keys, self._codes = keys, None
+        one_each = isinstance(labels, list | tuple) or getattr(labels, "ndim", 0) == 1
+        labels = labels.tolist() if one_each and hasattr(labels, "tolist") else labels
+        if self._by_class and (not one_each or any(isinstance(label, list) for label in labels)):
+            raise ValueError(
+                'by_class needs one label per input in each batch, as (inputs, labels) or "labels".'
+            )
+        if self._by_class or (one_each and all(isinstance(label, int | str) for label in labels)):
             self._codes = torch.tensor(
                 [self.classes.setdefault(label, len(self.classes)) for label in labels]
             )
 
-    def record(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
-        """A forward hook, once ``name`` is bound. Later calls in one pass are the layers "name#2", ..."""
-        self._calls[name] += 1
-        layer = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        if (values := activation(output)) is None:
-            self.failures |= {(layer, pooling): "its output holds no tensor." for pooling in self._poolings}
-            return
-        values, mask = batch_first(values, module, self._mask)
-        is_map = values.ndim > 3 or (values.ndim == 3 and mask is None and values.shape[1] in self._channels)
-        for title, pooling in self._poolings.items():
-            if (layer, title) in self.failures:
-                continue
-            try:
-                rows = self._rows((layer, title), *pool(values, mask, pooling, self._skip, is_map))
-                if (layer, title) not in self.streams:
-                    self._open((layer, title), rows.points, values, is_map)
-                self.streams[layer, title].reservoir.add(rows)
-            except ValueError as error:
-                self.failures[layer, title] = str(error)
-                self.streams.pop((layer, title), None)
+    def add(self, layer: str, title: str, points: Tensor, real: Tensor, precision: float) -> None:
+        """Take ``(inputs, points, features)``, of which the ``real`` ones count."""
+        stream, width = (layer, title), points.shape[-1]
+        if title == "sequence":
+            points = self._per_cloud(points, real)[:, None]
+            real = points[..., 0].isfinite()
+        rows = self._rows(stream, points, real)
+        if stream not in self.streams:
+            capacity = sys.maxsize if title == "sequence" else self._make_room(layer, rows.points)
+            self.streams[stream] = Stream(Reservoir(capacity), precision, width)
+        self.streams[stream].reservoir.add(rows)
+
+    def fail(self, layer: str, title: str, reason: str) -> None:
+        """Give up one layer under one pooling."""
+        self.failures[layer, title] = reason
+        self.streams.pop((layer, title), None)
 
     def _rows(self, stream: tuple[str, str], points: Tensor, real: Tensor) -> Sample:
         (n_inputs, n_each), device = real.shape, points.device
         inputs = torch.arange(self._n_seen[stream], self._n_seen[stream] + n_inputs, device=device)
         self._n_seen[stream] += n_inputs
+        positions = torch.arange(n_each, device=device)
         keys = scramble(inputs) if self._keys is None or len(self._keys) != n_inputs else self._keys
-        keys = scramble((keys.to(device) ^ self._seed)[:, None] + torch.arange(n_each, device=device))
-        classes = torch.full_like(inputs, -1) if self._codes is None else self._codes.to(device)
-        if len(classes) != n_inputs:
-            raise ValueError(f"it has {n_inputs} rows for {len(classes)} labels.")
-        columns = keys.where(real, NO_ROW), inputs[:, None], classes[:, None]
+        keys = scramble((keys.to(device) ^ self._seed)[:, None] + positions)
+        classes = torch.full_like(inputs, -1)
+        if self._codes is not None and len(self._codes) == n_inputs:
+            classes = self._codes.to(device)
+        elif self._codes is not None and self._by_class:
+            raise ValueError(f"it has {n_inputs} rows for {len(self._codes)} labels.")
+        columns = keys.where(real, NO_ROW), inputs[:, None], positions, classes[:, None]
         return Sample(points.flatten(0, 1), *(column.expand_as(real).flatten() for column in columns))
 
-    def _open(self, stream: tuple[str, str], points: Tensor, values: Tensor, is_map: bool) -> None:
-        """Add a stream, and lower everyone's capacity to make room for it."""
+    def _make_room(self, layer: str, points: Tensor) -> int:
+        """Lower everyone's capacity for one more stream, and return it."""
         self._row_bytes += row_cost(points)
         room = budget(points.device) // self._row_bytes
         if room < min(_FEWEST_POINTS, self._capacity):
             raise MemoryError(
-                f"Keeping {_FEWEST_POINTS} points of the layers up to {stream[0]!r} would need "
+                f"Keeping {_FEWEST_POINTS} points of the layers up to {layer!r} would need "
                 f"{_FEWEST_POINTS * self._row_bytes / 1e6:,.1f} MB, over the memory budget of "
                 f"{budget(points.device) / 1e6:,.1f} MB. Probe fewer layers, or pool them."
             )
         self._capacity = min(self._capacity, room)
-        for other in self.streams.values():
-            other.reservoir.capacity = self._capacity
-            other.reservoir.trim()
-        precision = torch.finfo(values.dtype if values.is_floating_point() else points.dtype).eps
-        self.streams[stream] = Stream(Reservoir(self._capacity), precision, values.shape[1 if is_map else -1])
+        for (_, title), other in self.streams.items():
+            if title != "sequence":
+                other.reservoir.capacity = self._capacity
+                other.reservoir.trim()
+        return self._capacity
 
 
-def _input_keys(call: Call) -> Tensor | None:
+def input_keys(arguments: Mapping[str, Any], masks: Mapping[str, Tensor]) -> Tensor | None:
     """A hash of each input, padding aside; None unless the arguments are tensors with one row per input."""
-    arguments = [*call.args, *call.kwargs.values()]
-    values = [value for value in arguments if not isinstance(value, int | float | None)]
-    dense = all(isinstance(x, Tensor) and x.ndim and x.layout == torch.strided for x in values)
-    if not dense or len({len(value) for value in values}) != 1:
+    values = {name: x for name, x in arguments.items() if not isinstance(x, int | float | None)}
+    dense = all(isinstance(x, Tensor) and x.ndim and x.layout == torch.strided for x in values.values())
+    if not dense or len({len(value) for value in values.values()}) != 1:
         return None
-    mask = call.mask
-    keys = torch.zeros(len(values[0]), dtype=torch.int64, device=values[0].device)
-    for value in values:
-        keys = scramble(keys) + fingerprints(
-            value, mask if mask is not None and value.shape[:2] == mask.shape else None
+    keys: Any = 0
+    for name, value in values.items():
+        value, mask = portable(value), masks.get(name)
+        hashes = fingerprints(
+            value, mask.to(value.device) if mask is not None and value.shape[:2] == mask.shape else None
         )
+        keys = scramble(keys + torch.zeros_like(hashes)) + hashes
     return keys

@@ -15,8 +15,14 @@ from torchid.numerics import as_words
 NO_ROW = 2**63 - 1
 """The key of a row that is to be left out."""
 
+_WITHOUT_FLOAT64 = ("mps",)
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def portable(values: Tensor) -> Tensor:
+    """The values, moved to the CPU if their device can't compute estimates."""
+    return values.cpu() if values.device.type in _WITHOUT_FLOAT64 else values
 
 
 def scramble(values: Tensor) -> Tensor:
@@ -40,15 +46,16 @@ def fingerprints(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def row_cost(points: Tensor) -> int:
     """Peak bytes per unit of capacity: a `Reservoir` holds 1.5 rows, and thinning copies them once more."""
-    return 3 * (points.shape[1] * points.itemsize + 24)
+    return 3 * (points.shape[1] * points.itemsize + 32)
 
 
 class Sample(NamedTuple):
-    """``(rows, features)`` points; and for each its key, the number of its input, and its class or -1."""
+    """``(rows, features)`` points; and for each its key, input, position in that, and class or -1."""
 
     points: Tensor
     keys: Tensor
     inputs: Tensor
+    positions: Tensor
     classes: Tensor
 
     def take(self, rows: Tensor | slice) -> "Sample":
@@ -83,9 +90,13 @@ class Reservoir:
         if self._n_held > math.ceil(1.5 * self.capacity):
             self.sample()
 
+    def held(self) -> Sample:
+        """All rows that have not been dropped yet, repeats included."""
+        return Sample(*map(torch.cat, zip(*self.parts, strict=True)))
+
     def sample(self) -> Sample:
         """The rows with the lowest distinct keys, in the order of those."""
-        held = Sample(*map(torch.cat, zip(*self.parts, strict=True)))
+        held = self.held()
         self.parts.clear()
         keys, order = held.keys.sort(stable=True)
         order = order[(keys != NO_ROW) & (keys.diff(prepend=keys[:1] - 1) != 0)]

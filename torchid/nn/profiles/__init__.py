@@ -1,0 +1,1 @@
+"""From samples of layers to their dimensions, error bars and comparisons."""
