@@ -22,15 +22,13 @@ def backend(request, device, monkeypatch):
     if name == "faiss":
         pytest.importorskip("faiss")
     if name.startswith("compiled"):
-        from torchid.neighbors.backends import compiled
+        from torchid.neighbors.compiled import proposer as compiled
 
         monkeypatch.setattr(chain, "_COMPILED_JOB", 0)
         monkeypatch.setattr(chain, "_FEWEST_QUERIES", 0)
         monkeypatch.setattr(compiled, "_FEW_FEATURES", 8 * (name == "compiled tree"))
         monkeypatch.setattr(compiled, "_WIDEST_TREE", 10**6 if name == "compiled tree" else 8)
-        monkeypatch.setattr(
-            compiled._BoxTree, "cost", lambda *job: 0 if name == "compiled tree" else math.inf
-        )
+        monkeypatch.setattr(compiled.BoxTree, "cost", lambda *job: 0 if name == "compiled tree" else math.inf)
         return "auto"
     monkeypatch.setattr(chain, "has_bfloat16", lambda: name == "low precision")
     if name == "low precision":

@@ -121,8 +121,8 @@ def test_a_small_search_is_proposed_and_certified_without_reading_the_device(mas
         torch.empty(2, 300, dtype=torch.int64, device="meta"),
     )
     mask = own > 0 if masked else None
-    ((_, indices, floor),) = Gram(points, mask).propose(points, 8, 4)
-    settled = refine(points, own, indices, floor, points, mask, EUCLIDEAN, 3)
+    (proposal,) = Gram(points, mask).propose(points, 8, 4)
+    settled = refine(proposal, points, own, points, mask, EUCLIDEAN, 3)
     assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchid.neighbors.backends.proposal import Proposal
 from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import Space
 
@@ -29,24 +30,30 @@ class Refined(NamedTuple):
 
 
 def refine(
+    proposal: Proposal,
     queries: Tensor,
     own: Tensor,
-    indices: Tensor,
-    floor: Tensor,
     points: Tensor,
     mask: Tensor | None,
     space: Space,
     k: int,
 ) -> Refined:
-    """The best ``k`` of a `Proposal`'s candidates, but for each query's ``own`` point."""
-    missing = None
-    if own.is_cpu and indices.shape[-1] > k and torch.equal(indices[..., 0], own):
+    """The best ``k`` of the candidates for ``queries``, but for each one's ``own`` point."""
+    (_, indices, floor, clean), n_points, missing = proposal, points.shape[1], None
+    if (
+        not clean
+        and own.is_cpu
+        and mask is None
+        and indices.shape[-1] > k
+        and torch.equal(indices[..., 0], own)
+    ):
         indices = indices[..., 1:].contiguous()
-    else:
-        missing = indices == own[..., None]
-    if missing is not None or mask is not None or int(indices.max()) >= points.shape[1]:
-        padding, indices = indices >= points.shape[1], indices.clamp_max(points.shape[1] - 1)
-        missing = padding if missing is None else missing | padding
+        clean = int(indices.max()) < n_points
+    if not clean:
+        missing, indices = (
+            (indices == own[..., None]) | (indices >= n_points),
+            indices.clamp_max(n_points - 1),
+        )
         if mask is not None:
             missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
     lengths = space.lengths(queries, points, indices)

@@ -123,9 +123,10 @@ class Index:
                 self._built[backend.name] = proposer
         shape = (*own.shape, k)
         whole = Refined(queries.new_empty(shape), own.new_empty(shape), queries.new_empty(own.shape))
-        for rows, indices, floor in proposer.propose(queries, count, widening * (k + 1)):
+        for proposal in proposer.propose(queries, count, widening * (k + 1)):
+            rows = proposal.rows
             asking = queries[:, rows] if isinstance(rows, slice) else take_rows(queries, rows[None])
-            part = refine(asking, own[:, rows], indices, floor, points, mask, self._space, k)
+            part = refine(proposal, asking, own[:, rows], points, mask, self._space, k)
             if isinstance(rows, slice) and part.margin.shape == own.shape:
                 whole = part
                 break

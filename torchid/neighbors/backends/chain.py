@@ -85,7 +85,7 @@ def backend_chain(
 
 
 def _compiled(points: Tensor, space: Space) -> Proposer:
-    from torchid.neighbors.backends.compiled import Compiled
+    from torchid.neighbors.compiled import Compiled
 
     return Compiled(points, space)
 

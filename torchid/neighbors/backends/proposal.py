@@ -17,11 +17,13 @@ class Proposal(NamedTuple):
     """``(batch, rows, count - 1)`` candidates for some queries, and ``(batch, rows)`` a floor.
 
     No point but the candidates is nearer than the floor. An index past the last point, or masked, is padding.
+    A ``clean`` proposal holds neither padding nor the query itself, and so has one candidate less.
     """
 
     rows: Tensor | slice
     indices: Tensor
     floor: Tensor
+    clean: bool = False
 
 
 class Proposer(ABC):

@@ -1,6 +1,7 @@
 """A first screen in the leading principal components, whose distances never exceed the true ones."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from torchid.memory import chunks
 from torchid.numerics import full_float32
 
+EPS = torch.finfo(torch.float32).eps
 _PROBES, _SAMPLE, _COMPARED = 32, 1024, 4096
 # The screen's widths are multiples of this.
 _STEP = 8
@@ -69,12 +71,40 @@ def _squares(rows: Tensor, others: Tensor) -> Tensor:
     return (rows @ others.mT).mul_(-2).add_(norms[0]).add_(norms[1].mT)
 
 
-def project(points: Tensor, axes: Tensor) -> tuple[Tensor, float]:
-    """``points @ axes``, and the most that rounding moves a row, as a share of its norm."""
-    dtype = torch.float32 if full_float32() else torch.float64
-    scores = points.new_empty(len(points), axes.shape[1])
-    for rows in chunks(len(points), 4 * points.shape[1], points.device, least=1024):
-        scores[rows] = points[rows].to(dtype) @ axes.to(dtype)
-    # Each sum errs by at most its length times the unit roundoff; the axes were rounded too.
-    unit = torch.finfo(torch.float32).eps / 2
-    return scores, 1.01 * math.sqrt(axes.shape[1]) * (len(axes) * torch.finfo(dtype).eps / 2 + 2 * unit)
+class Projected(NamedTuple):
+    """Rows, and their scores on ``axes``, which rounding moved by at most ``error`` times a row's norm.
+
+    Without axes, the scores are the coordinates.
+    """
+
+    coordinates: Tensor
+    axes: Tensor | None
+    scores: Tensor
+    error: float
+
+    @classmethod
+    def of(cls, rows: Tensor, axes: Tensor | None) -> "Projected":
+        if axes is None:
+            return cls(rows, None, rows, 0.0)
+        dtype, scores = (
+            torch.float32 if full_float32() else torch.float64,
+            rows.new_empty(len(rows), axes.shape[1]),
+        )
+        for part in chunks(len(rows), 4 * rows.shape[1], rows.device, least=1024):
+            scores[part] = rows[part].to(dtype) @ axes.to(dtype)
+        # Each sum errs by at most its length times the unit roundoff; the axes were rounded too.
+        return cls(
+            rows,
+            axes,
+            scores,
+            1.01 * math.sqrt(axes.shape[1]) * (len(axes) * torch.finfo(dtype).eps / 2 + EPS),
+        )
+
+    def narrowed(self, width: int) -> "Projected":
+        """On the first axes alone; on none for a width of 0."""
+        if not width or self.axes is None:
+            return Projected.of(self.coordinates, None)
+        return self._replace(axes=self.axes[:, :width], scores=self.scores[:, :width].contiguous())
+
+    def __str__(self) -> str:
+        return f"{self.scores.shape[1]} {'features' if self.axes is None else 'principal components'}"

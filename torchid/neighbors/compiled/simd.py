@@ -2,6 +2,8 @@
 
 Numba's loop vectoriser keeps no block of sums in registers, which these need. A *panel* is a
 ``(features, 16)`` block of 16 points, so that one vector holds one feature of them all.
+
+Numba's cache watches `kernels.py` alone: change that file whenever you change this one.
 """
 
 from collections.abc import Callable

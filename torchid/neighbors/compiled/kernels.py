@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from torchid.neighbors.backends.simd import (
+from torchid.neighbors.compiled.simd import (
     LANES,
     ROWS,
+    UNROLL,
     close_pairs,
     insert,
     lowest_bit,
@@ -22,16 +23,19 @@ from torchid.neighbors.backends.simd import (
     panel_distances,
 )
 
-KEY_OFFSET = 1 << 52
-"""Added to a key's bits, so that none is a subnormal number, which the CPU may be set to read as 0."""
-# Columns that stay in the second-level cache while the rows pass over them, in bytes.
-_TILE = 2**17
+TILE = 128
+"""The scan pairs this many rows with as many points, which stay in the cache meanwhile."""
+# Added to a key's bits, so that none is a subnormal number, which the CPU may be set to read as 0.
+_KEY_OFFSET = 1 << 52
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "nnan"}, "error_model": "numpy", "_nrt": False}
+_inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
 class ScreenedRows(NamedTuple):
     """Points or queries, in the order of the search. Row i is ``coordinates[order[i]]``.
 
     Two rows at a distance r are at most ``gain * r + slack`` apart in ``screened``, with the slack of either.
+    Kernels take it as a plain tuple, since a cache that named a class would fail once that is renamed.
     """
 
     coordinates: np.ndarray
@@ -41,22 +45,18 @@ class ScreenedRows(NamedTuple):
     slack: np.ndarray
 
 
+def empty_keys(n_rows: int, count: int) -> np.ndarray:
+    """Keys of an infinite distance, padded by keys that nothing displaces."""
+    row = np.zeros(count + -count % UNROLL, np.int64)
+    row[:count] = (0x7F800000 << 32) + _KEY_OFFSET
+    return np.tile(row.view(np.float64), (n_rows, 1))
+
+
 def _compiled(function: Callable[..., Any]) -> Any:
-    options = {
-        "nogil": True,
-        "fastmath": {"reassoc", "contract", "nsz", "nnan"},
-        "error_model": "numpy",
-        "_nrt": False,
-    }
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return numba.njit(**options)(function)
-
-
-_inline = numba.njit(
-    forceinline=True, fastmath={"reassoc", "contract", "nsz", "nnan"}, error_model="numpy", _nrt=False
-)
+        return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
 @_inline
@@ -70,21 +70,20 @@ def _measure(queries: np.ndarray, i: int, points: np.ndarray, j: int) -> np.floa
 
 @_inline
 def _key(distance: np.float32, index: int) -> np.float64:
-    return np.int64((np.int64(np.float32(distance).view(np.int32)) << 32) + index + KEY_OFFSET).view(
+    return np.int64((np.int64(np.float32(distance).view(np.int32)) << 32) + index + _KEY_OFFSET).view(
         np.float64
     )
 
 
 @_inline
 def _worst(keys: np.ndarray, i: int) -> np.float32:
-    return np.int32((np.float64(keys[i, 0]).view(np.int64) - KEY_OFFSET) >> 32).view(np.float32)
+    return np.int32((np.float64(keys[i, 0]).view(np.int64) - _KEY_OFFSET) >> 32).view(np.float32)
 
 
 @_inline
-def _limit(rows: ScreenedRows, keys: np.ndarray, i: int) -> float:
+def _limit(rows: ScreenedRows, i: int, worst: np.float32) -> float:
     """The screened square from which no point is better than row i's worst. Nothing is better than a copy."""
-    worst = np.float64(_worst(keys, i))
-    return (rows.gain * math.sqrt(worst) + rows.slack[i]) ** 2 if worst else 0.0
+    return (rows.gain * math.sqrt(np.float64(worst)) + rows.slack[i]) ** 2 if worst else 0.0
 
 
 @_inline
@@ -94,68 +93,90 @@ def _scan_offer(
     key = _key(distance, index)
     if key < keys[i, 0]:
         insert((keys, i, key))
-        limit = _limit(rows, keys, i)
+        limit = _limit(rows, i, _worst(keys, i))
         terms[1, i] = np.int32(min(limit / 2 + 1, 2.0**31 - 1)) if limit else -2
+
+
+@_inline
+def _read(keys: np.ndarray, i: int, row: int, indices: np.ndarray, worst: np.ndarray) -> None:
+    worst[row] = _worst(keys, i)
+    for rank in range(indices.shape[1]):
+        indices[row, rank] = np.float64(keys[i, indices.shape[1] - rank]).view(np.int64) & 0xFFFFFFFF
+
+
+@_compiled
+def read_keys(keys: np.ndarray, order: np.ndarray, indices: np.ndarray, worst: np.ndarray) -> None:
+    """Write each row's worst distance and its other indices, best first, at the row's place in the input."""
+    for i in range(len(keys)):
+        _read(keys, i, order[i], indices, worst)
 
 
 @_compiled
 def scan(
-    queries: ScreenedRows,
+    query_rows: tuple[Any, ...],
     query_terms: np.ndarray,
-    points: ScreenedRows,
+    point_rows: tuple[Any, ...],
     point_terms: np.ndarray,
     panels: np.ndarray,
     keys: np.ndarray,
-    blocks: np.ndarray,
-    symmetric: bool,
+    own: bool,
+    size: int,
+    first_tile: int,
+    first_column: int,
 ) -> None:
-    """Screen all pairs of each block (first row, last row, first point, last point) by int16 products.
+    """Screen ``size`` tiles of queries by int16 products, against all the points.
 
-    If ``symmetric`` the queries are the points, and each product serves both of its points.
+    If the queries are the points' ``own``, then only against ``size`` tiles from ``first_column``, and each
+    product serves both of its points.
     """
-    step = max(1, _TILE // (4 * LANES * panels.shape[1])) * LANES
-    for block in range(len(blocks)):
-        top, bottom, left, right = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]
-        for start in range(left, right, step):
-            stop = min(start + step, right)
-            for first in range(top, bottom, ROWS):
-                begin = max(start, first) if symmetric else start
-                for panel in range(begin // LANES, (stop + LANES - 1) // LANES):
+    queries, points = ScreenedRows(*query_rows), ScreenedRows(*point_rows)
+    n_queries, n_points = len(queries.order), len(points.order)
+    for step in range(size if own else -(-n_points // TILE)):
+        for tile in range(size):
+            top, left = (first_tile + tile) * TILE, (first_column + (tile ^ step) if own else step) * TILE
+            for first in range(top, min(top + TILE, n_queries), ROWS):
+                for panel in range(max(left, first * own) // LANES, min((left + TILE) // LANES, len(panels))):
                     pairs = close_pairs((queries.screened, query_terms, first, panels, point_terms, panel))
                     while pairs:
                         bit = lowest_bit((pairs,))
                         pairs &= pairs - np.uint64(1)
                         i, j = first + bit // LANES, panel * LANES + bit % LANES
-                        if i >= bottom or j >= right or (symmetric and j < i):
-                            continue
-                        query, point = queries.order[i], points.order[j]
-                        distance = _measure(queries.coordinates, query, points.coordinates, point)
-                        _scan_offer(queries, query_terms, keys, i, distance, point)
-                        if symmetric and j > i:
-                            _scan_offer(queries, query_terms, keys, j, distance, query)
+                        if i < n_queries and j < n_points and (i < j or not own):
+                            query, point = queries.order[i], points.order[j]
+                            distance = _measure(queries.coordinates, query, points.coordinates, point)
+                            _scan_offer(queries, query_terms, keys, i, distance, point)
+                            if own:
+                                _scan_offer(queries, query_terms, keys, j, distance, query)
 
 
 @_compiled
 def descend(
-    queries: ScreenedRows,
-    points: ScreenedRows,
+    query_rows: tuple[Any, ...],
+    point_rows: tuple[Any, ...],
     lows: np.ndarray,
     highs: np.ndarray,
     levels: np.ndarray,
-    keys: np.ndarray,
     rows: np.ndarray,
+    own: bool,
     projected: bool,
     manhattan: bool,
+    keys: np.ndarray,
     scratch: np.ndarray,
+    indices: np.ndarray,
+    worst: np.ndarray,
 ) -> int:
     """Search the tree for each of the rows, nearest box first. Returns the number of panels read.
 
     ``lows`` holds the points' panels, then from ``levels[1]`` on the lower corners of the boxes around each
-    of those, then of the boxes around 16 boxes, and so on. ``highs`` holds the boxes' upper corners.
+    of those, then of the boxes around 16 boxes, and so on. ``highs`` holds the boxes' upper corners. Of the
+    two rows of empty ``keys``, the first is worked in. The results are those of `read_keys`.
     """
+    queries, points = ScreenedRows(*query_rows), ScreenedRows(*point_rows)
     root, n_read, boxes = len(levels) - 1, 0, lows[levels[1] :]
     for i in rows:
         level, node, limit = root, 0, np.float32(np.inf)
+        for place in range(keys.shape[1]):
+            keys[0, place] = keys[1, place]
         while level <= root:
             at, n_read = levels[level] - levels[1] + node, n_read + 1
             near = panel_distances((queries.screened, i, boxes, highs, at, manhattan, limit, scratch, level))
@@ -169,6 +190,7 @@ def descend(
                         found = panel_distances(
                             (queries.screened, i, lows, None, leaf, manhattan, limit, scratch, 0)
                         )
+                        found &= ~(np.int64(own and leaf == i // LANES) << i % LANES)
                         if found:
                             limit = _offer_leaf(queries, points, keys, i, leaf, found, projected, scratch)
                     near &= ~(1 << lane)
@@ -181,6 +203,7 @@ def descend(
                     level, node = level - 1, node * LANES + key % LANES
                     break
                 level, node = level + 1, node // LANES
+        _read(keys, 0, queries.order[i], indices, worst)
     return n_read
 
 
@@ -205,21 +228,19 @@ def _offer_leaf(
         )
         if projected:
             distance = _measure(queries.coordinates, queries.order[i], points.coordinates, point)
-        insert((keys, i, _key(distance, point)))
-    return np.float32(_limit(queries, keys, i)) if projected else _worst(keys, i)
+        insert((keys, 0, _key(distance, point)))
+    return np.float32(_limit(queries, i, _worst(keys, 0))) if projected else _worst(keys, 0)
 
 
 @_compiled
-def split(
-    coordinates: np.ndarray, entries: np.ndarray, start: int, stop: int, size: int, smallest: int
-) -> None:
-    """Put ``entries[start:stop]``, whose lower halves name rows, in the order of a k-d tree's leaves.
+def split(coordinates: np.ndarray, entries: np.ndarray, size: int, smallest: int) -> None:
+    """Put the entries, whose lower halves name rows, in the order of a k-d tree's leaves.
 
     Each run of ``size`` is halved along its widest feature, and so on down to runs of ``smallest``.
     """
     while size > smallest:
-        for low in range(start, stop - size // 2, size):
-            high = min(low + size, stop)
+        for low in range(0, len(entries) - size // 2, size):
+            high = min(low + size, len(entries))
             feature = _widest(coordinates, entries, low, high)
             for place in range(low, high):
                 row = entries[np.uint64(place)] & 0xFFFFFFFF

@@ -1,0 +1,85 @@
+"""Placing the points in float32, choosing between the tree and the scan, and the floors of both."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchid.memory import chunks
+from torchid.neighbors.backends.proposal import Proposal, Proposer
+from torchid.neighbors.compiled.projection import EPS, Projected, choose_axes, scan_cost
+from torchid.neighbors.compiled.searches import BoxTree, IntegerScan, leaf_order
+from torchid.neighbors.space import Space
+from torchid.numerics import median
+
+# Up to the first number of features, the tree takes them as they are. Past the second it would lose to the
+# scan on any data.
+_FEW_FEATURES, _WIDEST_TREE = 8, 64
+# Coordinates are scaled up to 2^20, and far queries pulled in to 2^40, so that their squares stay in float32.
+_EXPONENT, _BOX = 20, 2.0**40
+_CENTRE_SAMPLE = 64
+
+
+class Compiled(Proposer):
+    """Measures in float32 the pairs that pass a screen, so that its floors are tight on any data.
+
+    The first search decides between the tree and the scan, by counting the tree's work for a few queries.
+    """
+
+    reusable = True
+
+    def __init__(self, points: Tensor, space: Space) -> None:
+        self._points, self._space = points, space
+        unrolled = space.unroll(points)[0]
+        largest = max(abs(float(end)) for end in unrolled.aminmax())
+        self._scale = min(
+            2.0 ** (_EXPONENT - math.frexp(largest)[1]),
+            2.0 ** (math.frexp(torch.finfo(unrolled.dtype).max)[1] - 1),
+        )
+        self._shift = median(unrolled[:: -(-len(unrolled) // _CENTRE_SAMPLE)], 0) * -self._scale
+        self._placed = self._place(unrolled)
+        self._search: BoxTree | IntegerScan | None = None
+
+    def __str__(self) -> str:
+        return str(self._search)
+
+    def _place(self, rows: Tensor) -> Tensor:
+        # NumPy asks for huge pages, which fault in several times faster.
+        placed = torch.from_numpy(np.empty(rows.shape, np.float32))
+        for part in chunks(len(rows), 8 * rows.shape[1], rows.device):
+            torch.add(self._shift, rows[part], alpha=self._scale, out=placed[part])
+        return placed
+
+    def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
+        own, order = queries is self._points, self._space.order
+        asking = None if own else self._place(self._space.unroll(queries)[0]).clamp_(-_BOX, _BOX)
+        with torch.autocast("cpu", enabled=False):
+            self._search = self._search or self._cheaper(count, None if own else queries.shape[1])
+            indices, worst = self._search(asking, count - own)
+        # The sum errs, placing the rows rounded them, tiny squares underflow, and unrolling a box is inexact.
+        least = 1e-18 if self._space.period is None else 1e-7
+        rows = self._placed if asking is None else asking
+        floor = (worst if order == 1 else worst.sqrt_()).mul_(1 - (rows.shape[1] + 8) * EPS / order)
+        floor.sub_(torch.linalg.vector_norm(rows, order, dim=1), alpha=2.1 * EPS).sub_(least).clamp_min_(0)
+        floor = floor.double().div_(self._scale)
+        for part in chunks(len(rows), 8 * count, rows.device):
+            yield Proposal(part, indices[None, part], floor[None, part], clean=own)
+
+    def _cheaper(self, count: int, n_queries: int | None) -> BoxTree | IntegerScan:
+        (n_points, n_features), manhattan = self._placed.shape, self._space.order == 1
+        if manhattan or n_features <= _FEW_FEATURES:
+            return BoxTree(Projected.of(self._placed, None), manhattan)
+        pairs_per_query = n_points if n_queries else n_points / 2
+        axes, tree_width, scan_width = choose_axes(
+            self._placed, count, pairs_per_query * (n_queries or n_points)
+        )
+        points = Projected.of(self._placed, axes)
+        if (tree_width or n_features) > _WIDEST_TREE:
+            # In the order of a tree's leaves, near points come early and tighten the limits.
+            return IntegerScan(points.narrowed(scan_width), leaf_order(points.scores[:, :16].contiguous()))
+        tree = BoxTree(points.narrowed(tree_width), manhattan)
+        if tree.cost(count) < pairs_per_query * scan_cost(scan_width or n_features, 0, n_features):
+            return tree
+        return IntegerScan(points.narrowed(scan_width), tree.order)
