@@ -46,8 +46,10 @@ def never_dense(monkeypatch):
     values=st.sampled_from(["counts", "weights", "near copies", "offset", "huge"]),
     dtype=st.sampled_from([np.float32, np.float64]),
     queries=st.sampled_from([None, "sparse", "dense"]),
+    compiled_from=st.sampled_from([0, 3000]),
 )
-def test_equals_brute_force(device, seed, metric, n_words, k, values, dtype, queries):
+def test_equals_brute_force(device, seed, metric, n_words, k, values, dtype, queries, compiled_from, monkeypatch):
+    monkeypatch.setattr("torchid.neighbors.sparse._COMPILED_POINTS", compiled_from)
     rng, X = np.random.default_rng(seed), text(200, 400, n_words, seed).toarray()
     X *= 1 if values == "counts" else rng.lognormal(size=400) * (1e15 if values == "huge" else 1)
     X[:40] = X[rng.integers(100, 103, 40)] * (1 + 1e-6 * rng.random((40, 400)) * (values == "near copies"))

@@ -2,6 +2,7 @@
 
 from torchid.neighbors.api import Neighbors, count_points, knn, known_neighbors, open_cloud
 from torchid.neighbors.cloud import Cloud, search
+from torchid.neighbors.fused import objection as fused_scan_objection
 from torchid.neighbors.neighborhood import Neighborhood, TooFewPointsError, find_neighborhood
 from torchid.neighbors.redundancy.blending import Blend, blend, rebin
 from torchid.neighbors.redundancy.identical import count_copies, identical_rows
@@ -18,6 +19,7 @@ __all__ = [
     "count_copies",
     "count_points",
     "find_neighborhood",
+    "fused_scan_objection",
     "identical_rows",
     "knn",
     "known_neighbors",

@@ -12,7 +12,7 @@ from torchid.memory import budget, check_memory, chunks
 from torchid.neighbors.index import Index
 from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import EUCLIDEAN, Space
-from torchid.neighbors.sparse import SparseIndex, nearest_in_graph, stays_sparse
+from torchid.neighbors.sparse import SparseIndex, nearest_in_graph, suits_sparse_index
 from torchid.numerics import flagged_rows, take_rows
 from torchid.sparse import SparseRows, stored_values
 
@@ -116,7 +116,7 @@ class Cloud:
 
     def nearest(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """``(batch, queries, k)`` lengths and indices of the points nearest to each separate query."""
-        return self._search(queries, k, torch.full(queries.shape[:2], -1, device=self.device), None)
+        return self._search(queries.detach(), k, torch.full(queries.shape[:2], -1, device=self.device), None)
 
     def _search(self, queries: Tensor, k: int, own: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
         n_clouds, n_points, n_features = self.points.shape
@@ -165,11 +165,10 @@ class Cloud:
         points = self.points
         if isinstance(queries, SparseRows) and self.space.metric == "precomputed":
             return nearest_in_graph(queries, k, own, self.mask)
-        if not isinstance(points, SparseRows) or self.group is not None or self.backend != "auto":
-            return None
-        fits_a_gpu = self.device.type != "cpu" and len(self._parts(points.shape[1])) == 1
-        if self._sparse is None and not fits_a_gpu and stays_sparse(points, self.space):
-            self._sparse = SparseIndex(points, self.mask, self.space)
+        if self._sparse is None and self.group is None and self.backend == "auto":
+            fits_a_gpu = self.device.type != "cpu" and len(self._parts(points.shape[1])) == 1
+            if not fits_a_gpu and suits_sparse_index(points, self.space):
+                self._sparse = SparseIndex(points, self.mask, self.space)
         return self._sparse and self._sparse.nearest(queries, k, own)
 
     def _prepare(self, points: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The smallest few of each row, much faster than a plain top-k."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -33,23 +32,20 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return keys.view(scores.dtype), columns
 
 
-def earliest(scores: Tensor, count: int, key: Callable[[Tensor], Tensor] = lambda scores: scores) -> Tensor:
-    """The columns of the ``count`` smallest of each row, by ``key`` and then by column.
-
-    ``key`` maps each row's scores to numbers that aren't negative, and never reverses their order.
-    """
+def earliest(scores: Tensor, count: int) -> Tensor:
+    """`first_columns`, quicker on long rows."""
     size = math.gcd(scores.shape[-1], COLUMN_MULTIPLE // 2)
-    if scores.shape[-1] < 2 * size * count:
-        return _first_columns(key(scores), count)
+    if scores.shape[-1] < 4 * size * count:
+        return first_columns(scores, count)
     # Blocks of adjacent columns, unlike those of `smallest`, tie in the order of their members.
     blocks = scores.unflatten(-1, (-1, size))
-    chosen = _first_columns(key(blocks.amin(-1)), count).sort(-1).values
-    members = blocks.gather(-2, chosen[..., None].expand(*chosen.shape, size))
-    places = _first_columns(key(members.flatten(-2)), count)
+    chosen = first_columns(blocks.amin(-1), count).sort(-1).values
+    places = first_columns(blocks.gather(-2, chosen[..., None].expand(*chosen.shape, size)).flatten(-2), count)
     return chosen.gather(-1, places // size) * size + places % size
 
 
-def _first_columns(keys: Tensor, count: int) -> Tensor:
+def first_columns(keys: Tensor, count: int) -> Tensor:
+    """The columns of the ``count`` smallest of each row, by key and then by column. None is negative."""
     if keys.is_cpu and keys.dtype == torch.float32:
         return _top(keys.view(torch.int32), count)[1]
     # The column takes the place of a float64's last bits.

@@ -194,6 +194,11 @@ class Space(Storable):
         """
         return (2 * distances).sqrt() if self.metric == "cosine" else distances
 
+    @property
+    def unrolling_error(self) -> float:
+        """The most that the float64 rounding of `unroll` lengthens a distance."""
+        return 1e-14 * math.hypot(*(side for side in self.period or () if side < math.inf))
+
     def unroll(self, points: Tensor) -> Tensor:
         """Open coordinates whose Euclidean distances never exceed the box's, and match them when small.
 

@@ -9,25 +9,38 @@ import torch
 from torch import Tensor
 
 from torchid.inputs import float_type
-from torchid.memory import chunks
-from torchid.neighbors.select import COLUMN_MULTIPLE, earliest, keep_nearest
+from torchid.memory import budget, chunks
+from torchid.neighbors.select import first_columns, keep_nearest
 from torchid.neighbors.space import Space, round_last_bits
 from torchid.sparse import SparseRows, row_keys
 
-# A column that this share of the rows use is quicker to multiply dense.
-_DENSE_COLUMN = 0.1
+# A column that this share of the rows use is quicker to multiply dense: without the compiled kernel, and
+# with it. Clouds that take about a tenth of a second without it never load it.
+_DENSE_COLUMN, _COMPILED_POINTS = (0.1, 0.25), 3000
 # Below this share of a query's squared norm, float64 products leave a squared distance too few digits.
 _CANCELLED = 1e-6
 # With more non-zeros than this share, or fewer features than this, dense rows are quicker to search.
 _DENSE_ROWS, _FEW_FEATURES = 0.05, 128
+# Blocks of the root of (points / k) leave as many minima as members to select from.
+_USUAL_K, _LARGEST_BLOCK = 10, 64
+# Queries in a tile: enough to pay for reading the common columns.
+_FEWEST_ROWS = 64
 _FAR = 1e300
 _HOST = torch.device("cpu")
 
 
-def stays_sparse(points: SparseRows, space: Space) -> bool:
-    """Whether `SparseIndex` takes these points, and beats a search of their dense shards."""
-    wide = points.shape[-1] > _FEW_FEATURES and points.tocsr().nnz < _DENSE_ROWS * points.numel()
-    return wide and space.is_flat and len(points) == 1
+def suits_sparse_index(points: Tensor, space: Space) -> bool:
+    """Whether `SparseIndex` takes these points, and beats a search of dense rows.
+
+    So it does for dense codes that are mostly zero, such as one-hot ones, which tie with most other rows.
+    """
+    if points.shape[-1] <= _FEW_FEATURES or len(points) > 1 or not space.is_flat or not points.is_cpu:
+        return False
+    if isinstance(points, SparseRows):
+        return points.tocsr().nnz < _DENSE_ROWS * points.numel()
+    few = points[0, :: max(1, points.shape[1] // 8)].double()
+    codes = int(few.count_nonzero()) < _DENSE_ROWS * few.numel() and torch.equal(few, few.round())
+    return codes and points.nbytes <= budget(_HOST) and int(points.bool().count_nonzero()) < _DENSE_ROWS * points.numel()
 
 
 class SparseIndex:
@@ -36,105 +49,124 @@ class SparseIndex:
     Nothing needs certifying, because pairs whose products cancel are measured from their differences.
     """
 
-    def __init__(self, points: SparseRows, mask: Tensor | None, space: Space) -> None:
-        self._source, self._space = points, space
-        matrix = points.tocsr()
-        self._unit = 2.0 ** math.frexp(float(np.abs(matrix.data.astype(np.float64)).max(initial=0)))[1] / 2
-        self._points = self._prepared(matrix)
-        n_points, n_features = matrix.shape
-        common = np.bincount(matrix.indices, minlength=n_features) > _DENSE_COLUMN * n_points
-        self._common, self._rare = np.flatnonzero(common), ~common
-        self._origin = np.asarray(self._points[:, self._common].mean(0)) if common.any() else np.empty(0)
+    def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
+        self._source, self._space, self._matrix = points, space, _as_csr(points)
+        (n_points, n_features), largest = self._matrix.shape, np.abs(self._matrix.data, dtype=float).max(initial=0)
+        self._unit = 2.0 ** (math.frexp(largest)[1] - 1)
+        self._points = self._prepared(self._matrix)
+        self._compiled = n_points > _COMPILED_POINTS
+        common = np.bincount(self._matrix.indices, minlength=n_features) > _DENSE_COLUMN[self._compiled] * n_points
+        self._columns, self._origin = np.where(common, common.cumsum() - 1, -1), None
         self._parts = dense, rare, squares = self._split(self._points)
-        self._postings = rare.T.tocsr()
-        self._table = dense.new_zeros(n_points + -n_points % COLUMN_MULTIPLE, dense.shape[1] + 1)
-        self._table[:n_points, :-1], self._table[:n_points, -1:] = -2 * dense, squares
-        self._table[n_points:, -1] = _FAR
-        if mask is not None:
-            self._table[:n_points, -1].masked_fill_(~mask[0].cpu(), _FAR)
+        # A tile's blocks hold points that follow each other, which keeps ties in order. Their members lie
+        # apart, since a minimum across contiguous runs is several times quicker.
+        self._block = min(_LARGEST_BLOCK, math.isqrt(n_points // _USUAL_K + 1))
+        n_blocks = -(-n_points // self._block)
+        self._places = torch.arange(self._block * n_blocks, device=_HOST).view(self._block, -1).T.flatten()
+        postings, places = rare.tocsc(), self._places[:n_points]
+        columns = places.numpy().astype(postings.indices.dtype)[postings.indices]
+        self._postings = scipy.sparse.csr_array((postings.data, columns, postings.indptr), (n_features, len(self._places)))
+        self._table = dense.new_zeros(len(self._places), dense.shape[1] + 1)
+        self._table[:, -1] = _FAR
+        self._table[places] = torch.cat([-2 * dense, squares if mask is None else squares.where(mask.T.cpu(), _FAR)], 1)
 
     def _prepared(self, matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """In float64, and in a unit that keeps the squares finite; for cosine, of length 1."""
-        values = matrix.data.astype(np.float64)
+        values, sizes = matrix.data.astype(np.float64), np.diff(matrix.indptr)
         if self._space.metric != "cosine":
             return _like(matrix, values / self._unit)
-        sizes = np.diff(matrix.indptr)
-        values /= np.repeat(_by_row(np.maximum, matrix, np.abs(values)), sizes).clip(1 / _FAR)
-        return _like(
-            matrix, values / np.repeat(np.sqrt(_by_row(np.add, matrix, values**2)), sizes).clip(1 / _FAR)
-        )
+        values /= np.repeat(_by_row(np.maximum, matrix, np.abs(values)).clip(1 / _FAR), sizes)
+        return _like(matrix, values / np.repeat(np.sqrt(_by_row(np.add, matrix, values**2)).clip(1), sizes))
 
     def _split(self, rows: scipy.sparse.csr_array) -> tuple[Tensor, scipy.sparse.csr_array, Tensor]:
         """The centred common columns, the rows without them, and the squared norms of both together."""
-        dense, rare = torch.from_numpy(rows[:, self._common].toarray() - self._origin), rows.copy()
-        rare.data *= self._rare[rare.indices]
-        rare.eliminate_zeros()
-        squares = dense.square().sum(1) + torch.from_numpy(_by_row(np.add, rare, rare.data**2))
-        return dense, rare, squares[:, None]
+        columns = self._columns[rows.indices]
+        dense = _entries(rows, columns >= 0, columns, self._columns.max() + 1).toarray()
+        rare = _entries(rows, columns < 0, rows.indices, rows.shape[1])
+        self._origin = dense.mean(0) if self._origin is None else self._origin
+        dense -= self._origin
+        squares = np.einsum("ij,ij->i", dense, dense) + _by_row(np.add, rare, rare.data**2)
+        return torch.from_numpy(dense), rare, torch.from_numpy(squares)[:, None]
 
     @functools.cached_property
     def _keys(self) -> Tensor:
-        return row_keys(self._source).flatten()
+        return row_keys(SparseRows(self._matrix)).flatten()
 
     def nearest(self, queries: Tensor, k: int, own: Tensor) -> tuple[Tensor, Tensor]:
         """``(1, queries, k)`` lengths and indices, as `Index.nearest` gives them."""
-        asking, (dense, rare, squares) = self._points, self._parts
+        asking, (dense, rare, norms), n_points = self._points, self._parts, self._points.shape[0]
         if queries is not self._source:
             asking = self._prepared(_as_csr(queries))
-            dense, rare, squares = self._split(asking)
-        dense, own, n_columns = (
-            torch.nn.functional.pad(dense, (0, 1), value=1),
-            own[0].cpu(),
-            len(self._table),
-        )
-        lengths, indices = squares.new_full((len(own), k), math.inf), own.new_zeros(len(own), k)
-        count, parts = min(k, self._points.shape[0]), chunks(len(own), 4 * n_columns, _HOST, least=32)
-        tile = squares.new_empty(parts[0].stop if parts else 0, n_columns)
+            dense, rare, norms = self._split(asking)
+        dense, own, count = torch.nn.functional.pad(dense, (0, 1), value=1), own[0].cpu(), min(k, n_points)
+        squares, indices = norms.new_full((len(own), k), _FAR), own.new_zeros(len(own), k)
+        parts = chunks(len(own), 4 * len(self._table), _HOST, least=_FEWEST_ROWS)
+        tile = torch.from_numpy(np.empty((parts[0].stop if parts else 0, len(self._table))))
         for part in parts:
-            scores, norms = tile[: part.stop - part.start], squares[part]
-            self._rare_products(rare[part], scores.numpy())
-            scores.addmm_(dense[part], self._table.T)
-            excluded = (own[part] >= 0).nonzero()[:, 0]
-            scores[excluded, own[part][excluded]] = _FAR
-            found, named = _nearest(scores, norms, count)
-            if (near := (found[:, 0].square() < _CANCELLED * norms[:, 0]).nonzero()[:, 0]).numel():
-                redone = self._measured(
-                    scores[near] + norms[near], norms[near], asking[part][near.numpy()], own[part][near]
-                )
-                found[near], named[near] = _nearest(redone, torch.zeros_like(norms[near]), count)
-            lengths[part, :count], indices[part, :count] = found, named
-        lengths = round_last_bits(lengths).masked_fill_(lengths > _FAR**0.49, math.inf)
+            scores, excluded = tile[: part.stop - part.start], (own[part] >= 0).nonzero()[:, 0]
+            self._multiply(dense[part], rare, rare.indptr[part.start : part.stop + 1], scores)
+            scores[excluded, self._places[own[part][excluded]]] = _FAR
+            found, named = self._least(scores, norms[part], count)
+            # Where even the last has cancelled, others that did so may be nearer.
+            if (rows := (found[:, -1] < _CANCELLED * norms[part, 0]).nonzero()[:, 0]).numel():
+                every = scores[rows][:, self._places].add_(norms[part][rows])
+                points = torch.arange(every.shape[1], device=_HOST).expand_as(every)
+                self._measure_cancelled(every, points, rows + part.start, norms, asking, own)
+                named[rows] = first_columns(every.sqrt().float(), count)
+                found[rows] = every.gather(1, named[rows])
+            squares[part, :count], indices[part, :count] = found, named
+        self._measure_cancelled(squares, indices, torch.arange(len(own), device=_HOST), norms, asking, own)
+        lengths = round_last_bits(squares.sqrt()).masked_fill_(squares > _FAR / 2, math.inf)
         if self._space.metric != "cosine":
             lengths = (lengths * self._unit).to(float_type(self._source.dtype))
-        return keep_nearest(lengths[None], indices[None].clamp_max_(self._points.shape[0] - 1), k)
+        return keep_nearest(lengths[None], indices[None].clamp_max_(n_points - 1), k)
 
-    def _rare_products(self, rows: scipy.sparse.csr_array, out: np.ndarray) -> None:
-        """``-2 rows @ points.T``. Each row lists its columns' postings, and `toarray` adds them up."""
-        postings = self._postings[rows.indices]
-        postings.data *= np.repeat(-2 * rows.data, np.diff(postings.indptr))
-        scipy.sparse.csr_array(
-            (postings.data, postings.indices, postings.indptr[rows.indptr]), out.shape
-        ).toarray(out=out)
+    def _multiply(self, dense: Tensor, rare: scipy.sparse.csr_array, ends: np.ndarray, out: Tensor) -> None:
+        """``|y|^2 - 2 x . y`` for the queries x whose rare entries lie between these ``ends``."""
+        entries, postings = slice(ends[0], ends[-1]), self._postings
+        columns, weights, ends = rare.indices[entries], -2 * rare.data[entries], ends - ends[0]
+        if self._compiled:
+            from torchid.neighbors.compiled import add_postings
 
-    def _measured(
-        self, squares: Tensor, norms: Tensor, queries: scipy.sparse.csr_array, own: Tensor
-    ) -> Tensor:
-        """The queries' squared distances, with those that cancelled taken from the differences instead."""
-        pairs = (squares < 2 * _CANCELLED * norms).nonzero()
-        # Of a query that is one of the points, the exact copies are known.
-        copies = (self._keys[own[pairs[:, 0]]] == self._keys[pairs[:, 1]]) & (own[pairs[:, 0]] >= 0)
-        squares[pairs[copies].unbind(1)], pairs = 0, pairs[~copies]
-        for part in chunks(len(pairs), 64 * (1 + queries.nnz // len(own)), _HOST):
-            rows, columns = pairs[part].unbind(1)
-            differences = queries[rows.numpy()] - self._points[columns.numpy()]
-            squares[rows, columns] = torch.from_numpy(_by_row(np.add, differences, differences.data**2))
-        return squares
+            torch.mm(dense, self._table.T, out=out)
+            add_postings(out.numpy(), ends, columns, weights, postings.indptr, postings.indices, postings.data)
+        else:
+            # `toarray` adds up the entries of a row that share a column.
+            postings = postings[columns]
+            postings.data *= np.repeat(weights, np.diff(postings.indptr))
+            scipy.sparse.csr_array((postings.data, postings.indices, postings.indptr[ends]), out.shape).toarray(out=out.numpy())
+            out.addmm_(dense, self._table.T)
+
+    def _least(self, scores: Tensor, norms: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The least ``scores + norms`` and their points. Lengths that are equal in float32 go in order."""
+        blocks = scores.unflatten(1, (self._block, -1))
+        minima = blocks.amin(1).add_(norms).clamp_min_(0).sqrt_().float()
+        chosen = first_columns(minima, min(count, minima.shape[1])).sort().values
+        members = blocks.mT.gather(1, chosen[..., None].expand(-1, -1, self._block)).flatten(1).add_(norms).clamp_min_(0)
+        places = first_columns(members.sqrt().float(), count)
+        return members.gather(1, places), chosen.gather(1, places // self._block) * self._block + places % self._block
+
+    def _measure_cancelled(
+        self, squares: Tensor, points: Tensor, rows: Tensor, norms: Tensor, queries: scipy.sparse.csr_array, own: Tensor
+    ) -> None:
+        """Correct the squared distances of some ``rows`` of the queries to ``points``, from differences."""
+        at = (squares < 2 * _CANCELLED * norms[rows]).nonzero().unbind(1)
+        rows, points, measured = rows[at[0]], points[at], squares.new_zeros(len(at[0]))
+        pairs = torch.arange(len(rows), device=_HOST)
+        if len(pairs) > self._points.shape[0]:
+            # Of a query that is one of the points, the exact copies are known.
+            pairs = pairs[(self._keys[own[rows]] != self._keys[points]) | (own[rows] < 0)]
+        for part in chunks(len(pairs), 64 * (1 + queries.nnz // max(1, len(own))), _HOST):
+            differences = queries[rows[pairs[part]].numpy()] - self._points[points[pairs[part]].numpy()]
+            measured[pairs[part]] = torch.from_numpy(_by_row(np.add, differences, differences.data**2))
+        squares[at] = measured
 
 
-def _nearest(scores: Tensor, norms: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The lengths and columns of the least ``scores + norms``. Those equal in float32 go in column order."""
-    columns = earliest(scores, count, lambda some: (some + norms).clamp_min_(0).sqrt_().float())
-    return scores.gather(1, columns).add_(norms).clamp_min_(0).sqrt_(), columns
+def _entries(matrix: scipy.sparse.csr_array, kept: np.ndarray, columns: np.ndarray, width: int) -> scipy.sparse.csr_array:
+    """The entries that are ``kept``, in new ``columns``."""
+    places = np.flatnonzero(kept)
+    ends = places.searchsorted(matrix.indptr).astype(matrix.indptr.dtype)
+    return scipy.sparse.csr_array((matrix.data[places], columns[places].astype(ends.dtype), ends), (matrix.shape[0], width))
 
 
 def _like(matrix: scipy.sparse.csr_array, values: np.ndarray) -> scipy.sparse.csr_array:
@@ -148,11 +180,11 @@ def _by_row(operation: np.ufunc, matrix: scipy.sparse.csr_array, values: np.ndar
 
 
 def _as_csr(rows: Tensor) -> scipy.sparse.csr_array:
-    return (
-        rows.tocsr()
-        if isinstance(rows, SparseRows)
-        else scipy.sparse.csr_array(rows[0].double().cpu().numpy())
-    )
+    if isinstance(rows, SparseRows):
+        return rows.tocsr()
+    at = rows[0].bool().nonzero().unbind(1)
+    entries = rows[0][at].double().cpu().numpy(), tuple(axis.cpu().numpy() for axis in at)
+    return scipy.sparse.csr_array(entries, tuple(rows.shape[1:]))
 
 
 def nearest_in_graph(queries: SparseRows, k: int, own: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

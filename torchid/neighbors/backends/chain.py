@@ -12,6 +12,7 @@ from torchid.neighbors.backends.integers import Coding, IntegerProposer
 from torchid.neighbors.backends.proposal import Direct, Proposer, SciPyTree
 from torchid.neighbors.backends.scanning import Scan, faiss_scan, torch_scan
 from torchid.neighbors.backends.tiles import Tiles
+from torchid.neighbors.fused import card_scan
 from torchid.neighbors.space import Space
 from torchid.numerics import full_float32
 
@@ -27,9 +28,8 @@ _FEWEST_QUERIES, _MOST_NEIGHBORS = 256, 512
 _MANHATTAN_WORK = 16
 # bfloat16 holds every whole number up to this one.
 _BFLOAT16_WHOLE = 256
-# Rows of whole numbers with squared norms up to this, such as one-hot codes, tie with most others.
-_SPARSE_SQUARE = 32
-_FEW_LEVELS, _MAX_LEVELS = 5, 32
+# Manhattan and Hamming distances are ranked through a column for each value, up to these many.
+_MAX_LEVELS = {"manhattan": 5, "hamming": 32}
 
 
 class Backend(NamedTuple):
@@ -62,25 +62,20 @@ def backend_chain(
         return [tree]
     if space.metric == "precomputed":
         return [direct]
-    work = n_clouds * n_points * n_queries * (n_features + 32)
-    if ranking := _ranking_first(points, queries, space, work):
+    if space.order < 2 and (ranking := integer_ranking(points, queries, space, _MAX_LEVELS[space.metric])):
         return [ranking]
     if space.metric == "hamming":
         return [direct]
 
+    work = n_clouds * n_points * n_queries * (n_features + 32) * (_MANHATTAN_WORK if space.order == 1 else 1)
     chain = [*(_products(points, k, space, backend, work) if space.order == 2 else []), direct]
-    if backend != "auto" or not one_on_cpu:
-        return chain
-    if n_features <= 10 and (not space.is_flat or "tree" in built or _few_features(points, queries, k)):
-        chain = [tree]
-    large = (
-        work * (_MANHATTAN_WORK if space.order == 1 else 1) > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
-    )
-    if (large or "compiled" in built) and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
-        spares = (n_features > 8) + n_features // 1000
-        chain.insert(
-            0, Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64)
-        )
+    if backend == "auto" and one_on_cpu:
+        if "tree" in built or _few_features(points, n_queries, k, space):
+            chain = [tree]
+        large = "compiled" in built or (work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES)
+        if large and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
+            spares = (n_features > 8) + n_features // 1000
+            return [Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64), *chain]
     return chain
 
 
@@ -90,30 +85,31 @@ def _compiled(points: Tensor, space: Space) -> Proposer:
     return Compiled(points, space)
 
 
-def _few_features(points: Tensor, queries: Tensor, k: int) -> bool:
-    """Whether SciPy's tree beats the products whatever the data's own dimension."""
+def _few_features(points: Tensor, n_queries: int, k: int, space: Space) -> bool:
+    """Whether SciPy's tree beats torch whatever the data's own dimension."""
     _, n_points, n_features = points.shape
+    if not space.is_flat:
+        return n_features <= 10
     most = 3 if n_points < 2000 else 5 if n_points < 500_000 else 8
-    return queries.shape[1] >= _FEWEST_QUERIES and n_features <= most and n_points > 1024 + 12 * k
+    return n_queries >= _FEWEST_QUERIES and n_features <= most and n_points > 1024 + 12 * k
 
 
 def _products(points: Tensor, k: int, space: Space, backend: str, work: float) -> list[Backend]:
-    """Matrix products in each precision that the device has and the user's settings leave whole."""
+    """Matrix products in each precision that the device has."""
     n_features, device = points.shape[2], points.device
 
     def tiles(dtype: torch.dtype, scan: Scan = torch_scan) -> Backend:
         bind = partial(Tiles, dtype=dtype, scan=scan, space=space)
         return Backend(f"tiles {dtype}", bind, lambda k: k // 2 + 6 if dtype.itemsize == 2 else k // 16 + 1)
 
-    # Unrolling a periodic box is itself only as exact as float64, which that screen's bound would not cover.
-    exact = [tiles(torch.float64)] if space.period is None else []
     if backend == "faiss":
-        return [tiles(torch.float32, faiss_scan), *exact]
+        return [tiles(torch.float32, faiss_scan), tiles(torch.float64)]
     cheap = _cheap_dtype(device) if work > _SMALL_JOB else None
     if space.is_flat and _plain_product_is_faster(points, k, work, cheap):
-        return [Backend("gram", Gram, lambda k: k // 16 + 1 + n_features // 1000), *exact]
-    single = [tiles(torch.float32)] if full_float32(device) else []
-    return [*([] if cheap is None else [tiles(cheap)]), *single, *exact]
+        return [Backend("gram", Gram, lambda k: k // 16 + 1 + n_features // 1000), tiles(torch.float64)]
+    scan = card_scan(device) if device.type != "cpu" and work > _COMPILED_JOB else torch_scan
+    first = [] if cheap is None else [tiles(cheap, scan)]
+    return [*first, tiles(torch.float32), tiles(torch.float64)]
 
 
 def _plain_product_is_faster(points: Tensor, k: int, work: float, cheap: torch.dtype | None) -> bool:
@@ -137,22 +133,10 @@ def has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _ranking_first(points: Tensor, queries: Tensor, space: Space, work: float) -> Backend | None:
-    """The ranking of whole numbers that tie so often that a screen would be wasted on them."""
-    if space.order < 2:
-        return integer_ranking(points, queries, space, _FEW_LEVELS if space.order else _MAX_LEVELS)
-    # A GPU would stall on the test, which most data fail.
-    if points.is_cpu and work > _SMALL_JOB and points.shape[2] >= 128:
-        return integer_ranking(points, queries, space, _FEW_LEVELS, _SPARSE_SQUARE)
-    return None
-
-
-def integer_ranking(
-    points: Tensor, queries: Tensor, space: Space, max_levels: int, max_square: float = torch.inf
-) -> Backend | None:
+def integer_ranking(points: Tensor, queries: Tensor, space: Space, max_levels: int) -> Backend | None:
     """The back end for whole numbers, if these are such, in the fastest dtype that keeps them exact."""
     coding = Coding.of(points, queries, space, max_levels)
-    if coding is None or coding.largest > max_square:
+    if coding is None:
         return None
     # Products of whole numbers up to 1,024 are exact in float16, and so in TF32.
     dtype = torch.float16

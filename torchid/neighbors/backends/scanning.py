@@ -59,9 +59,10 @@ class Scanner:
         asking = asking[:, rows] if isinstance(rows, slice) else asking[0].index_select(0, rows)[None]
         # Blocks of columns keep a tile many rows tall, however many points there are.
         blocks = table.split(max(_CPU_BLOCK if table.is_cpu else _CUDA_BLOCK, 16 * _padded(count)), 1)
+        # A fused scan stores at most a quarter of its scores.
         parts = [
             self._across(self.queries.facing(part), blocks, count)
-            for part in asking.split(_tile_rows(blocks[0], 256), 1)
+            for part in asking.split(_tile_rows(blocks[0], 256) * (1 if self._scan in (torch_scan, faiss_scan) else 4), 1)
         ]
         scores, found = parts[0] if len(parts) == 1 else (torch.cat(x, 1) for x in zip(*parts, strict=True))
         if self._scan is faiss_scan:

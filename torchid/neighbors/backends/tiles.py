@@ -9,20 +9,26 @@ from torch import Tensor
 from torchid.memory import chunk_rows, chunks
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.backends.pruning import WORTH_PRUNING, Pruner, cell_count
-from torchid.neighbors.backends.scanning import Scan, Scanner, Tile
+from torchid.neighbors.backends.scanning import Scan, Scanner, Tile, torch_scan
 from torchid.neighbors.backends.screen import Frame, Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE
 from torchid.neighbors.space import Space
+from torchid.numerics import full_float32
 
 
 class Tiles(Proposer):
-    """Proposes by the Euclidean distances of the unrolled points, rounded to ``dtype``."""
+    """Proposes by the Euclidean distances of the unrolled points, rounded to ``dtype``.
+
+    Where a setting lowers the precision of float32 products, float64 takes their place.
+    """
 
     def __init__(
         self, points: Tensor, mask: Tensor | None, dtype: torch.dtype, scan: Scan, space: Space
     ) -> None:
         self._points, self._mask, self._dtype, self._scan, self._space = points, mask, dtype, scan, space
         self._pruned = ""
+        if dtype == torch.float32 and scan is torch_scan and not full_float32(points.device):
+            self._dtype = torch.float64
 
     def __str__(self) -> str:
         return f"tiles of {self._dtype} products by {self._scan.__name__.removesuffix('_scan')}{self._pruned}"
@@ -39,12 +45,13 @@ class Tiles(Proposer):
             points.table[:, :n_points, points.n_features].masked_fill_(~self._mask, math.inf)
         drift = points.drift if own else torch.maximum(points.drift, asking.drift)
 
+        slack = self._space.unrolling_error
         scanner = Scanner(points, asking, self._scan, Products())
         for rows, scores, indices in self._cheapest(scanner, count, needed, drift):
             floor = points.lowest_distance(
                 scores[..., -1:].to(points.norms.dtype), asking.norms[:, rows], drift
             )
-            yield Proposal(rows, indices[..., :-1], floor.clamp_min_(0).div_(frame.scale)[..., 0])
+            yield Proposal(rows, indices[..., :-1], floor.div_(frame.scale).sub_(slack).clamp_min_(0)[..., 0])
 
     def _cheapest(self, scanner: Scanner, count: int, needed: int, drift: Tensor) -> Iterator[Tile]:
         """Prune if a trial on a few cells shows that it pays; else compare all pairs."""

@@ -233,6 +233,18 @@ def _offer_leaf(
 
 
 @_compiled
+def add_postings(
+    scores: np.ndarray, ends: np.ndarray, columns: np.ndarray, weights: np.ndarray, starts: np.ndarray, points: np.ndarray, values: np.ndarray
+) -> None:
+    """Add to ``scores`` the product of two sparse matrices, each given as its three CSR arrays."""
+    for row in range(len(scores)):
+        for entry in range(ends[row], ends[row + 1]):
+            column, weight = columns[entry], weights[entry]
+            for posting in range(np.uint64(starts[column]), np.uint64(starts[column + 1])):
+                scores[row, np.uint32(points[posting])] += weight * values[posting]
+
+
+@_compiled
 def split(coordinates: np.ndarray, entries: np.ndarray, size: int, smallest: int) -> None:
     """Put the entries, whose lower halves name rows, in the order of a k-d tree's leaves.
 

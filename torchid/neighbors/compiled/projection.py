@@ -43,7 +43,7 @@ def choose_axes(points: Tensor, count: int, n_pairs: float) -> tuple[Tensor | No
     for n_axes in sorted({min(most, len(sample) // _STEP * _STEP, limit) for limit in (32, 128, 512)} - {0}):
         # Finding axes and projecting on them are float32 products, of 16 multiply-adds a cycle.
         setup = (n_points + 8 * _SAMPLE) * n_features / 16 / n_pairs
-        if axes is not None and cheapest < float(scan_cost(axes.shape[1], 0, 0)) + setup * n_axes:
+        if axes is not None and cheapest < float(scan_cost(2 * axes.shape[1], 0, 0)) + 2 * setup * n_axes:
             break
         # One step of subspace iteration screens nearly as well as the eigenvectors, in a quarter of the time.
         axes = torch.linalg.qr(torch.mm(sample.T, sample @ sample[:n_axes].T).double()).Q.float()

@@ -58,8 +58,8 @@ class Compiled(Proposer):
         with torch.autocast("cpu", enabled=False):
             self._search = self._search or self._cheaper(count, None if own else queries.shape[1])
             indices, worst = self._search(asking, count - own)
-        # The sum errs, placing the rows rounded them, tiny squares underflow, and unrolling a box is inexact.
-        least = 1e-18 if self._space.period is None else 1e-7
+        # The sum errs, placing the rows rounded them, and tiny squares underflow.
+        least = 1e-18 + self._space.unrolling_error * self._scale
         rows = self._placed if asking is None else asking
         floor = (worst if order == 1 else worst.sqrt_()).mul_(1 - (rows.shape[1] + 8) * EPS / order)
         floor.sub_(torch.linalg.vector_norm(rows, order, dim=1), alpha=2.1 * EPS).sub_(least).clamp_min_(0)
