@@ -37,6 +37,64 @@ def test_masked_and_missing_cells_are_gaps(data):
     assert as_points(data, allow_nan=True).isnan().nonzero().tolist() == [[2, 1]]
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_rare_dtypes_are_searched_under_a_mask(dtype, metric):
+    points, mask = torch.tensor([[1.0, 1], [7, 7], [2, 3], [4, 1], [6, 7]]), [True, False, True, True, True]
+    found, expected = (torchid.knn(rows, 2, metric, mask=mask) for rows in (points.to(dtype), points))
+    assert torch.equal(found.indices, expected.indices)
+
+
+def test_a_column_of_durations_is_named():
+    with pytest.raises(ValueError, match="not numeric: 'wait'"):
+        as_points(pd.DataFrame({"x": [1.0], "wait": pd.to_timedelta([1], "s")}))
+
+
+@pytest.mark.parametrize("call", [lambda X: torchid.knn(X, 1), lambda X: torchid.PrincipalTree().fit(X)])
+def test_an_anndata_is_sent_to_its_tools(call):
+    with pytest.raises(TypeError, match=r"torchid\.anndata"):
+        call(pytest.importorskip("anndata").AnnData(X.astype(float)))
+
+
+class OnMps(torch.Tensor):
+    """Claims to lie on Apple's GPU, and does nothing there."""
+
+    device = torch.device("mps")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_mps_tensors_are_computed_on_the_cpu_and_returned_without_float64(monkeypatch):
+    points, sent, to = torch.tensor(X).as_subclass(OnMps), [], torch.Tensor.to
+
+    def recorded(tensor, *args, **kwargs):
+        return sent.append(tensor.dtype) or tensor if args == (OnMps.device,) else to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", recorded)
+    assert torchid.knn(points, 1, device="mps").indices.tolist() == [[1], [0], [1], [2]]
+    assert sent[:2] == [torch.float32, torch.int64]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["16C", "2C", None, "4C"], ["2C", "4C", "16C"]),
+        ([-1.5, 10, 2, -20], [-20, -1.5, 2, 10]),
+        (
+            pd.Categorical(["late", "early", "mid", "mid"], ["early", "unseen", "mid", "late"], ordered=True),
+            ["early", "mid", "late"],
+        ),
+    ],
+)
+def test_classes_come_in_natural_or_stated_order(labels, classes):
+    found, codes = as_labels(labels, 4, torch.device("cpu"))
+    assert found == classes
+    assert [None if code < 0 else found[code] for code in codes] == list(labels)
+
+
 def test_a_text_column_is_named():
     with pytest.raises(ValueError, match="not numeric: 'name'"):
         as_points(pd.DataFrame({"x": [1.0], "name": ["a"]}))

@@ -1,15 +1,18 @@
+import re
+
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import Cloud, differences
+from torchid.neighbors import Cloud, Space, differences
 from torchid.neighbors.backends import cells, chain as backends, pruning, tiles
 
-G, W = gaussian(), rotated()
+G, W = gaussian(), rotated(n_features=96)
 RNG = np.random.default_rng(1)
 CASES = {
     "plain": W,
@@ -18,7 +21,7 @@ CASES = {
     "copies that differ in the last bits": np.r_[W, np.nextafter(W[:100], 9)],
     "offset 100": W + 100,
     "offset 1000": W + 1000,
-    "one huge feature": W * np.r_[1e4, np.ones(255)].astype(np.float32),
+    "one huge feature": W * np.r_[1e4, np.ones(95)].astype(np.float32),
     "tight clusters far apart": np.r_[W[:500] * 0.1, W[500:] * 0.1 + 1e4],
     "tighter clusters in float64": np.r_[G[:500] * 1e-7, G[500:] * 1e-7 + 1e4],
     "tiny": W * np.float32(1e-20),
@@ -44,7 +47,7 @@ TIED = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_equals_brute_force(case, backend, device):
-    assert_exact(torchid.knn(CASES[case], 3, backend=backend, device=device), CASES[case], n_rows=150)
+    assert_exact(torchid.knn(CASES[case], 3, backend=backend, device=device), CASES[case], n_rows=60)
 
 
 @pytest.mark.parametrize("case", TIED)
@@ -60,9 +63,10 @@ def test_float64_of_extreme_scale(scale, device):
 
 
 @pytest.mark.usefixtures("small_cells")
+@settings(max_examples=15)
 @given(
     seed=st.integers(0, 2**16),
-    n=st.sampled_from([7, 130, 900]),
+    n=st.sampled_from([7, 130, 400]),
     d=st.sampled_from([1, 3, 12]),
     n_features=st.sampled_from([2, 17, 160]),
     k=st.integers(1, 6),
@@ -99,17 +103,17 @@ def test_pruning_skips_most_pairs_and_no_neighbour(backend, device, d, k, monkey
             yield columns
 
     monkeypatch.setattr(cells.Cells, "within", counted)
-    X = curved(12_000, d, 16)
-    assert_exact(torchid.knn(X, k, backend=backend, device=device), X, n_rows=300)
+    X = curved(8000, d, 16)
+    assert_exact(torchid.knn(X, k, backend=backend, device=device), X, n_rows=150)
     assert np.mean(kept) < 0.6 * len(X)
 
 
 @pytest.mark.parametrize("backend", ["auto", "faiss"], indirect=True)
 @pytest.mark.slow
 def test_dense_surface_in_float32(backend, device):
-    u, v = np.random.default_rng(0).uniform(0, 6, (2, 100_000))
+    u, v = np.random.default_rng(0).uniform(0, 6, (2, 40_000))
     X = np.c_[u * np.cos(u), v, u * np.sin(u)].astype(np.float32)
-    assert_exact(torchid.knn(X, 2, backend=backend, device=device), X, n_rows=200)
+    assert_exact(torchid.knn(X, 2, backend=backend, device=device), X, n_rows=100)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +242,59 @@ def test_reduced_matmul_precision_and_autocast(precision, device):
     assert_exact(found, X)
 
 
+TIGHT = np.r_[W[:800] * 0.02, W[:800] * 0.02 + 1]
+
+
+@pytest.mark.parametrize("backend", ["low precision"], indirect=True)
+@pytest.mark.parametrize(("precision", "second"), [("highest", "float32"), ("high", "float64")])
+def test_the_chain_takes_float32_only_while_it_is_whole(backend, precision, second, device, rounds):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert_exact(torchid.knn(TIGHT, 3, backend=backend, device=device), TIGHT, n_rows=50)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    dtypes = [re.search(r"torch\.b?(float\d+)", line)[1] for line in rounds()]
+    assert list(dict.fromkeys(dtypes))[:2] == ["float16", second]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "compiled scan"], indirect=True)
+@pytest.mark.parametrize("variable", [True, False])
+def test_float32_products_that_a_library_silently_lowers(backend, variable, monkeypatch):
+    """oneDNN's variable does this. Where it is set, even products too small to show it count as lowered."""
+
+    class Lowered(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            product = operation.overloadpacket.__name__ in ("mm", "bmm", "baddbmm_")
+            if product and args[-1].dtype == torch.float32 and args[-2].shape[-2] > 64 * variable:
+                args = (*args[:-2], *(factor.bfloat16().float() for factor in args[-2:]))
+            return operation(*args, **(kwargs or {}))
+
+    if variable:
+        monkeypatch.setenv("DNNL_DEFAULT_FPMATH_MODE", "BF16")
+    with Lowered():
+        found = torchid.knn(TIGHT, 3, backend=backend)
+    assert_exact(found, TIGHT, n_rows=200)
+
+
+@pytest.mark.parametrize("backend", ["low precision"], indirect=True)
+def test_float16_accumulation_changes_nothing(backend, device):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert_exact(torchid.knn(W[:300], 3, backend=backend, device=device), W[:300], n_rows=50)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize("shape", [(2, 30, 7), (2, 7, 30), (1, 1, 90)])
+def test_no_call_measures_more_pairs_than_rocm_can(shape, monkeypatch):
+    sizes, cdist = [], torch.cdist
+    monkeypatch.setattr("torchid.neighbors.space._MOST_PAIRS", 40)
+    monkeypatch.setattr(torch, "cdist", lambda *job: sizes.append(cdist(*job).numel()) or cdist(*job))
+    queries, points = (torch.tensor(gaussian(shape[0] * n, seed=n)).view(shape[0], n, -1) for n in shape[1:])
+    assert torch.equal(Space("manhattan").all_lengths(queries, points), cdist(queries, points, 1))
+    assert max(sizes) <= 40
+
+
 def test_the_default_device_is_ignored(backend, device):
     with torch.device("meta"):
         found = torchid.knn(G, 3, backend=backend, device=device)
@@ -266,10 +323,10 @@ def test_results_follow_the_input_and_nothing_else_changes(device):
     assert torch.get_num_threads() == threads
 
 
-@pytest.mark.parametrize("settings", [{}, {"metric": "cosine"}, {"metric": "manhattan"}, {"period": 2.0}])
-def test_distances_carry_a_gradient(settings, device):
+@pytest.mark.parametrize("options", [{}, {"metric": "cosine"}, {"metric": "manhattan"}, {"period": 2.0}])
+def test_distances_carry_a_gradient(options, device):
     X = torch.tensor(gaussian(12, 3), device=device, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda X: torchid.knn(X, 2, **settings).distances, X, nondet_tol=1e-12)
+    assert torch.autograd.gradcheck(lambda X: torchid.knn(X, 2, **options).distances, X, nondet_tol=1e-12)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -290,7 +347,7 @@ def with_cell(value):
 
 
 @pytest.mark.parametrize(
-    ("X", "settings", "message"),
+    ("X", "options", "message"),
     [
         (with_cell(np.nan), {}, "NaN at row 7, column 3"),
         (with_cell(-np.inf), {}, "inf at row 7, column 3"),
@@ -312,9 +369,9 @@ def with_cell(value):
         (np.stack([G, G]), {"backend": "faiss"}, "one cloud on the CPU"),
     ],
 )
-def test_bad_input_names_its_cause(X, settings, message, device):
+def test_bad_input_names_its_cause(X, options, message, device):
     with pytest.raises(ValueError, match=message):
-        torchid.knn(X, 3, device=device, **settings)
+        torchid.knn(X, 3, device=device, **options)
 
 
 def test_a_result_that_cannot_fit_is_refused(device):

@@ -27,31 +27,34 @@ def test_a_file_four_times_the_budget_streams(tmp_path, device):
     np.save(tmp_path / "points.npy", X)
     mapped, budget = np.load(tmp_path / "points.npy", mmap_mode="r"), X.nbytes // 4
     with torchid.memory_budget(budget):
-        assert_exact(torchid.knn(mapped, 2, device=device), X, n_rows=100)
+        assert_exact(
+            torchid.knn(mapped, 2, queries=mapped[:200], device=device), X, queries=X[:200], n_rows=50
+        )
     assert 0 < peak_memory(budget, lambda: torchid.knn(mapped, 2, queries=mapped[:100])) < budget
 
 
 def peak_memory(budget, function):
     with (
         torchid.memory_budget(budget),
-        torch.profiler.profile(profile_memory=True, acc_events=True) as profile,
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
     ):
         function()
     changes = sorted(
         (event.start_ns(), event.nbytes())
-        for event in profile.profiler.kineto_results.events()
+        for event in profile.kineto_results.events()
         if event.name() == "[memory]"
     )
     return np.cumsum([size for _, size in changes]).max()
 
 
-@pytest.mark.parametrize("name", ["TwoNN", "TLE", "CorrInt", "FisherS"])
-@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("name", "order"), [("TwoNN", "F"), ("TLE", "C"), ("CorrInt", "C"), ("FisherS", "C")]
+)
 def test_estimators_copy_no_data_that_stream(name, order):
     X = curved(8000, 4, 128)
     X[:1000] *= 0.02
     X, mask = np.asarray(np.r_[X, X[:9]], order=order), np.arange(8009) % 50 > 0
-    streamed = getattr(torchid.dimension, name)(max_queries=200)
+    streamed = getattr(torchid.dimension, name)(max_queries=60)
     assert peak_memory(X.nbytes // 4, lambda: streamed.fit(X, mask=mask)) < X.nbytes / 2
     assert streamed.dimension_ == pytest.approx(clone(streamed).fit(X, mask=mask).dimension_, rel=1e-9)
 

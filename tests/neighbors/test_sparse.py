@@ -48,7 +48,9 @@ def never_dense(monkeypatch):
     queries=st.sampled_from([None, "sparse", "dense"]),
     compiled_from=st.sampled_from([0, 3000]),
 )
-def test_equals_brute_force(device, seed, metric, n_words, k, values, dtype, queries, compiled_from, monkeypatch):
+def test_equals_brute_force(
+    device, seed, metric, n_words, k, values, dtype, queries, compiled_from, monkeypatch
+):
     monkeypatch.setattr("torchid.neighbors.sparse._COMPILED_POINTS", compiled_from)
     rng, X = np.random.default_rng(seed), text(200, 400, n_words, seed).toarray()
     X *= 1 if values == "counts" else rng.lognormal(size=400) * (1e15 if values == "huge" else 1)

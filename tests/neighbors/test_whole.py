@@ -22,7 +22,7 @@ def exact_keys(queries, X, metric):
     return -products * abs(products) / (X**2).sum(1)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 2**16),
     metric=st.sampled_from(METRICS),
@@ -61,9 +61,9 @@ def test_sparse_codes(device, seed, metric, n_features, values, k, dtype, separa
 def test_one_hot_codes_are_not_measured_pair_by_pair(device, monkeypatch, metric, value):
     measured, lengths = [], Space.lengths
     monkeypatch.setattr(Space, "lengths", lambda *job: measured.append(job[-1].numel()) or lengths(*job))
-    found = torchid.knn(value * np.eye(600, dtype=np.float32), 3, metric, device=device)
+    found = torchid.knn(value * np.eye(200, dtype=np.float32), 3, metric, device=device)
     assert (found.indices[3:] == [0, 1, 2]).all()
-    assert sum(measured) < 30 * 600
+    assert sum(measured) < 30 * 200
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

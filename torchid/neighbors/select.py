@@ -40,7 +40,9 @@ def earliest(scores: Tensor, count: int) -> Tensor:
     # Blocks of adjacent columns, unlike those of `smallest`, tie in the order of their members.
     blocks = scores.unflatten(-1, (-1, size))
     chosen = first_columns(blocks.amin(-1), count).sort(-1).values
-    places = first_columns(blocks.gather(-2, chosen[..., None].expand(*chosen.shape, size)).flatten(-2), count)
+    places = first_columns(
+        blocks.gather(-2, chosen[..., None].expand(*chosen.shape, size)).flatten(-2), count
+    )
     return chosen.gather(-1, places // size) * size + places % size
 
 

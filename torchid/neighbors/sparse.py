@@ -40,7 +40,11 @@ def suits_sparse_index(points: Tensor, space: Space) -> bool:
         return points.tocsr().nnz < _DENSE_ROWS * points.numel()
     few = points[0, :: max(1, points.shape[1] // 8)].double()
     codes = int(few.count_nonzero()) < _DENSE_ROWS * few.numel() and torch.equal(few, few.round())
-    return codes and points.nbytes <= budget(_HOST) and int(points.bool().count_nonzero()) < _DENSE_ROWS * points.numel()
+    return (
+        codes
+        and points.nbytes <= budget(_HOST)
+        and int(points.bool().count_nonzero()) < _DENSE_ROWS * points.numel()
+    )
 
 
 class SparseIndex:
@@ -51,11 +55,16 @@ class SparseIndex:
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
         self._source, self._space, self._matrix = points, space, _as_csr(points)
-        (n_points, n_features), largest = self._matrix.shape, np.abs(self._matrix.data, dtype=float).max(initial=0)
+        (n_points, n_features), largest = (
+            self._matrix.shape,
+            np.abs(self._matrix.data, dtype=float).max(initial=0),
+        )
         self._unit = 2.0 ** (math.frexp(largest)[1] - 1)
         self._points = self._prepared(self._matrix)
         self._compiled = n_points > _COMPILED_POINTS
-        common = np.bincount(self._matrix.indices, minlength=n_features) > _DENSE_COLUMN[self._compiled] * n_points
+        common = (
+            np.bincount(self._matrix.indices, minlength=n_features) > _DENSE_COLUMN[self._compiled] * n_points
+        )
         self._columns, self._origin = np.where(common, common.cumsum() - 1, -1), None
         self._parts = dense, rare, squares = self._split(self._points)
         # A tile's blocks hold points that follow each other, which keeps ties in order. Their members lie
@@ -65,10 +74,14 @@ class SparseIndex:
         self._places = torch.arange(self._block * n_blocks, device=_HOST).view(self._block, -1).T.flatten()
         postings, places = rare.tocsc(), self._places[:n_points]
         columns = places.numpy().astype(postings.indices.dtype)[postings.indices]
-        self._postings = scipy.sparse.csr_array((postings.data, columns, postings.indptr), (n_features, len(self._places)))
+        self._postings = scipy.sparse.csr_array(
+            (postings.data, columns, postings.indptr), (n_features, len(self._places))
+        )
         self._table = dense.new_zeros(len(self._places), dense.shape[1] + 1)
         self._table[:, -1] = _FAR
-        self._table[places] = torch.cat([-2 * dense, squares if mask is None else squares.where(mask.T.cpu(), _FAR)], 1)
+        self._table[places] = torch.cat(
+            [-2 * dense, squares if mask is None else squares.where(mask.T.cpu(), _FAR)], 1
+        )
 
     def _prepared(self, matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """In float64, and in a unit that keeps the squares finite; for cosine, of length 1."""
@@ -129,12 +142,16 @@ class SparseIndex:
             from torchid.neighbors.compiled import add_postings
 
             torch.mm(dense, self._table.T, out=out)
-            add_postings(out.numpy(), ends, columns, weights, postings.indptr, postings.indices, postings.data)
+            add_postings(
+                out.numpy(), ends, columns, weights, postings.indptr, postings.indices, postings.data
+            )
         else:
             # `toarray` adds up the entries of a row that share a column.
             postings = postings[columns]
             postings.data *= np.repeat(weights, np.diff(postings.indptr))
-            scipy.sparse.csr_array((postings.data, postings.indices, postings.indptr[ends]), out.shape).toarray(out=out.numpy())
+            scipy.sparse.csr_array(
+                (postings.data, postings.indices, postings.indptr[ends]), out.shape
+            ).toarray(out=out.numpy())
             out.addmm_(dense, self._table.T)
 
     def _least(self, scores: Tensor, norms: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -142,12 +159,25 @@ class SparseIndex:
         blocks = scores.unflatten(1, (self._block, -1))
         minima = blocks.amin(1).add_(norms).clamp_min_(0).sqrt_().float()
         chosen = first_columns(minima, min(count, minima.shape[1])).sort().values
-        members = blocks.mT.gather(1, chosen[..., None].expand(-1, -1, self._block)).flatten(1).add_(norms).clamp_min_(0)
+        members = (
+            blocks.mT.gather(1, chosen[..., None].expand(-1, -1, self._block))
+            .flatten(1)
+            .add_(norms)
+            .clamp_min_(0)
+        )
         places = first_columns(members.sqrt().float(), count)
-        return members.gather(1, places), chosen.gather(1, places // self._block) * self._block + places % self._block
+        return members.gather(1, places), chosen.gather(
+            1, places // self._block
+        ) * self._block + places % self._block
 
     def _measure_cancelled(
-        self, squares: Tensor, points: Tensor, rows: Tensor, norms: Tensor, queries: scipy.sparse.csr_array, own: Tensor
+        self,
+        squares: Tensor,
+        points: Tensor,
+        rows: Tensor,
+        norms: Tensor,
+        queries: scipy.sparse.csr_array,
+        own: Tensor,
     ) -> None:
         """Correct the squared distances of some ``rows`` of the queries to ``points``, from differences."""
         at = (squares < 2 * _CANCELLED * norms[rows]).nonzero().unbind(1)
@@ -162,11 +192,15 @@ class SparseIndex:
         squares[at] = measured
 
 
-def _entries(matrix: scipy.sparse.csr_array, kept: np.ndarray, columns: np.ndarray, width: int) -> scipy.sparse.csr_array:
+def _entries(
+    matrix: scipy.sparse.csr_array, kept: np.ndarray, columns: np.ndarray, width: int
+) -> scipy.sparse.csr_array:
     """The entries that are ``kept``, in new ``columns``."""
     places = np.flatnonzero(kept)
     ends = places.searchsorted(matrix.indptr).astype(matrix.indptr.dtype)
-    return scipy.sparse.csr_array((matrix.data[places], columns[places].astype(ends.dtype), ends), (matrix.shape[0], width))
+    return scipy.sparse.csr_array(
+        (matrix.data[places], columns[places].astype(ends.dtype), ends), (matrix.shape[0], width)
+    )
 
 
 def _like(matrix: scipy.sparse.csr_array, values: np.ndarray) -> scipy.sparse.csr_array:

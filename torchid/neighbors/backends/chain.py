@@ -75,7 +75,10 @@ def backend_chain(
         large = "compiled" in built or (work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES)
         if large and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
             spares = (n_features > 8) + n_features // 1000
-            return [Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64), *chain]
+            return [
+                Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64),
+                *chain,
+            ]
     return chain
 
 

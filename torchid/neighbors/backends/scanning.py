@@ -62,7 +62,9 @@ class Scanner:
         # A fused scan stores at most a quarter of its scores.
         parts = [
             self._across(self.queries.facing(part), blocks, count)
-            for part in asking.split(_tile_rows(blocks[0], 256) * (1 if self._scan in (torch_scan, faiss_scan) else 4), 1)
+            for part in asking.split(
+                _tile_rows(blocks[0], 256) * (1 if self._scan in (torch_scan, faiss_scan) else 4), 1
+            )
         ]
         scores, found = parts[0] if len(parts) == 1 else (torch.cat(x, 1) for x in zip(*parts, strict=True))
         if self._scan is faiss_scan:

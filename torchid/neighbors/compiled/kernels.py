@@ -234,7 +234,13 @@ def _offer_leaf(
 
 @_compiled
 def add_postings(
-    scores: np.ndarray, ends: np.ndarray, columns: np.ndarray, weights: np.ndarray, starts: np.ndarray, points: np.ndarray, values: np.ndarray
+    scores: np.ndarray,
+    ends: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    starts: np.ndarray,
+    points: np.ndarray,
+    values: np.ndarray,
 ) -> None:
     """Add to ``scores`` the product of two sparse matrices, each given as its three CSR arrays."""
     for row in range(len(scores)):
