@@ -28,7 +28,7 @@ def sweep_rate(X, n_components, n_chains=4, device=None, published=False, second
         if published
         else (settings.POTTS_Q, settings.POTTS_ZETA)
     )
-    data, _ = read_data(X, settings.N_RATIOS, q, "euclidean", None, device, None, "Hidalgo")
+    data, _ = read_data(X, settings.N_RATIOS, q, "Hidalgo", device=device)
     device, n_points = data.statistics.device, len(data.statistics)
     generator = make_generator(0, device)
     prior = DimensionPrior(1.0, 0.05, data.ambient)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchid.cuda_graphs import CudaGraphStep
 from torchid.datasets import gaussian_mixture
 from torchid.mixture.mcmc.diagnostics import effective_size, rhat, settled
-from torchid.mixture.mcmc.graph import Colour, ColouredGraph, colour_graph, connected_components
+from torchid.mixture.mcmc.graph import ColouredGraph, SymmetricSum, colour_graph, connected_components
 from torchid.mixture.mcmc.run import Runner
 from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
@@ -58,7 +58,7 @@ def test_colours_hold_no_edge_and_sum_over_all_edges(device, n_points, q, n_hubs
     np.add.at(adjacency, (np.arange(n_points)[:, None], neighbors), 1)
     order = graph.order.cpu().numpy()
     adjacency = (adjacency + adjacency.T)[order][:, order]
-    sums = [colour.neighbor_sum(torch.eye(n_points, device=device)) for colour in graph.colours]
+    sums = [colour(torch.eye(n_points, device=device)) for colour in graph.colours]
     np.testing.assert_array_equal(torch.cat(sums).cpu(), adjacency)
     assert not any(adjacency[colour.rows, colour.rows].any() for colour in graph.colours)
 
@@ -86,12 +86,15 @@ def test_sweep_never_reads_from_or_leaves_the_device(model, monkeypatch):
     real = make_chains(model, torch.device("cpu"), n_points=40)
     graph = real.graph
     colours = [
-        Colour(c.rows, [[part.to("meta") for part in parts] for parts in c.sums]) for c in graph.colours
+        SymmetricSum(c.rows, [[part.to("meta") for part in parts] for parts in c.sums]) for c in graph.colours
     ]
     graph = ColouredGraph(
         graph.order.to("meta"), graph.position.to("meta"), graph.neighbors.to("meta"), colours
     )
-    chains = Chains(model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None)
+    outflow = None if model.weights else torch.empty(5, device="meta")
+    chains = Chains(
+        model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None, outflow
+    )
     with Calls() as calls:
         chains.sweep()
     assert calls.devices == {"meta"}

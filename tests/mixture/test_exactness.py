@@ -17,19 +17,21 @@ from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking
 from torchid.sampling import make_generator
 
 STATISTICS = np.array([0.3, 2.1, 1.4, 0.5, 0.9, 3.0])
-NEIGHBORS = np.array([[1, 3], [0, 2], [1, 5], [4, 0], [3, 5], [2, 4]])
+NEIGHBORS = np.array([[1, 3], [0, 2], [1, 5], [4, 0], [3, 1], [2, 1]])
 N, Q = NEIGHBORS.shape
 GAMMA = DimensionPrior(2.0, 1.0)
 VARIANTS = {
     "potts": (Model(2, 0.65, GAMMA), 3),
     "potts, tempered and truncated": (Model(1.3, 0.7, DimensionPrior(1.0, 0.2, 1.5)), 2),
     "potts, point mass": (Model(2, 0.6, DimensionPrior(1.0, 0.5, 2.0, 0.4)), 2),
+    "potts, directed": (Model(2, 0.7, GAMMA), 3),
     "published": (Model(1, 0.8, GAMMA, Dirichlet(1.0)), 2),
     "published, sparse": (Model(2, 0.8, DimensionPrior(1.0, 1.0, 3.0), Dirichlet(0.3)), 3),
     "published, sampled zeta": (Model(2, 0.75, GAMMA, Dirichlet(2.0), sample_zeta=True), 2),
     "dirichlet process": (Model(2, 0.8, GAMMA, StickBreaking(0.7)), 3),
     "dirichlet process, sampled concentration": (Model(1, 0.75, GAMMA, StickBreaking(1.0, (2.0, 2.0))), 3),
 }
+OUTFLOW = np.array([0.0, 0.7, 1.8])
 NODES, NODE_WEIGHTS = special.roots_sh_legendre(60)
 
 
@@ -86,6 +88,8 @@ def enumerate_posterior(variant):
         zeta = 0.5 + NODES / 2 if model.sample_zeta else np.full_like(NODES, model.zeta)
         if model.weights is None:
             graph = (zeta / (1 - zeta)) ** (labels[NEIGHBORS] == labels[:, None]).sum()
+            if "directed" in variant:
+                graph *= (zeta / (1 - zeta)) ** (OUTFLOW[labels, None] - OUTFLOW[labels[NEIGHBORS]]).sum()
         else:
             graph = graph_likelihood(labels, zeta)
             mass *= label_prior(model.weights, np.bincount(labels, minlength=n_components))
@@ -94,14 +98,14 @@ def enumerate_posterior(variant):
     return np.array(masses) / sum(masses), sum(zetas) / sum(masses)
 
 
-def exact_chains(model, n_components, truth, device, n_chains):
+def exact_chains(model, n_components, truth, device, n_chains, outflow=None):
     """Chains whose labels are independent draws from the posterior."""
     generator = make_generator(0, device)
     states = torch.tensor(list(itertools.product(range(n_components), repeat=N)), device=device)
     picks = torch.multinomial(torch.tensor(truth, device=device), n_chains, True, generator=generator)
     graph = colour_graph(torch.tensor(NEIGHBORS, device=device), generator)
     statistics = torch.tensor(STATISTICS, device=device)
-    return Chains(model, graph, statistics, states[picks], [n_components] * n_chains, generator)
+    return Chains(model, graph, statistics, states[picks], [n_components] * n_chains, generator, outflow)
 
 
 def pvalue(chains, truth):
@@ -119,7 +123,8 @@ def pvalue(chains, truth):
 def test_move_leaves_the_posterior_unchanged(variant, move, device):
     model, n_components = VARIANTS[variant]
     truth, _ = enumerate_posterior(variant)
-    chains = exact_chains(model, n_components, truth, device, 6000)
+    outflow = torch.tensor(OUTFLOW, device=device) if "directed" in variant else None
+    chains = exact_chains(model, n_components, truth, device, 6000, outflow)
     before = chains.labels()
     for _ in range(6):
         move(chains)

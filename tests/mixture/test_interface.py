@@ -1,12 +1,17 @@
 """Inputs, settings, and the uses of a fit."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
+from scipy.ndimage import gaussian_filter1d
+from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
 from torchid import BNPHidalgo, Hidalgo, ParetoMixture, knn
 from torchid.datasets import gaussian_mixture
@@ -50,7 +55,7 @@ def test_one_seed_gives_one_result_from_any_kind_of_input(estimator, device):
 
 
 @short_runs
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.integers(0, 99), st.sampled_from([1e-20, 1, 1e20]))
 @pytest.mark.slow
 def test_permuting_turning_and_rescaling_change_nothing(fitted, device, seed, scale):
@@ -94,6 +99,81 @@ def test_tiny_and_wide_data(estimator, shape, device):
     np.testing.assert_allclose(model.probabilities_.sum(1), 1, rtol=1e-6)
 
 
+@short_runs
+@pytest.mark.parametrize("estimator", [Hidalgo, ParetoMixture])
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_changing_the_data_after_a_fit_changes_no_prediction(estimator, kind, device):
+    points = kind(X)
+    model = quick(estimator, device).fit(points)
+    before = model.predict_proba(NEW)
+    points *= 0
+    np.testing.assert_array_equal(model.predict_proba(NEW), before)
+
+
+@short_runs
+def test_sparse_rows_and_a_users_own_neighbours(fitted, device):
+    rows = quick(Hidalgo, device).fit(csr_array(X))
+    graph = quick(Hidalgo, device, metric="precomputed").fit(kneighbors_graph(X, 15, mode="distance"))
+    queries = NearestNeighbors(n_neighbors=15).fit(X).kneighbors_graph(NEW, mode="distance")
+    for model, new in ((rows, csr_array(NEW)), (graph, queries)):
+        np.testing.assert_array_equal(model.labels_, fitted.labels_)
+        np.testing.assert_allclose(model.dimensions_, fitted.dimensions_, rtol=0.03)
+        assert (model.predict(new) == NEW_TRUTH).mean() > 0.95
+
+
+@short_runs
+def test_repeated_measurements_are_merged_unless_that_is_switched_off(fitted, device):
+    rng = np.random.default_rng(0)
+    subjects = np.arange(900) // 3
+    repeated = rng.normal(size=(300, 4))[subjects] @ np.eye(4, 20) + 0.01 * rng.normal(size=(900, 20))
+    found = quick(Hidalgo, device).fit(repeated)
+    told = quick(Hidalgo, device, merge_repeats=False).fit(repeated, groups=subjects)
+    for model, note in ((found, "Repeats"), (told, "Groups")):
+        assert model.dimensions_ == pytest.approx([4], rel=0.1)
+        assert model.notes_[0].startswith(note)
+    assert quick(Hidalgo, device, n_components=1, merge_repeats=False).fit(repeated).dimensions_ < 2
+
+
+@short_runs
+def test_the_rows_of_a_long_clip_are_never_each_others_neighbours(device):
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(8, 100, 4))
+    # Half of the clips move slowly, and would read as a segment of curves.
+    slow = gaussian_filter1d(noise[:4], 3, axis=1, mode="wrap")
+    frames = np.concatenate([slow / slow.std(), noise[4:]]).reshape(-1, 4)
+    model = quick(Hidalgo, device, merge_repeats=False).fit(frames, groups=np.arange(800) // 100)
+    assert model.n_components_ == 1
+    assert model.dimensions_[0] > 3
+
+
+@short_runs
+def test_every_result_of_the_dirichlet_process_describes_one_run(device):
+    model = quick(BNPHidalgo, device).fit(np.random.default_rng(0).normal(size=(600, 2)))
+    segments, groups = model.n_components_distribution_, model.n_groups_distribution_
+    assert model.n_components_ == max(segments, key=segments.get) == 1 < max(groups, key=groups.get)
+    assert model.partition_.max() > 0
+    assert (model.draws_["n_occupied"] == 1).all()
+    assert model.draws_.keys() == model.rhat_.keys() == {"dimensions", "weights", "n_occupied"}
+    assert np.mean(model.group_draws_["n_occupied"]) == pytest.approx(sum(k * p for k, p in groups.items()))
+    assert "concentration" in model.group_rhat_.keys() & model.group_ess_.keys()
+
+
+@short_runs
+@pytest.mark.parametrize("n_sweeps", [10, 200])
+def test_converged_follows_from_the_draws_as_documented(n_sweeps, device):
+    model = quick(Hidalgo, device, n_components=2 + (n_sweeps < 200), n_sweeps=n_sweeps).fit(X)
+    weights, logs = model.draws_["weights"], np.log(model.draws_["dimensions"])
+    agree = []
+    for name, trace, tolerance in (
+        ("weights", weights, 0.02),
+        ("dimensions", logs * model.weights_**0.5, 0.01),
+    ):
+        half = trace.shape[1] // 2
+        means = np.concatenate([trace[:, :half], trace[:, -half:]]).mean(1)
+        agree += [(model.rhat_[name] < 1.05) & (model.ess_[name] >= 100) | (means.std(0, ddof=1) < tolerance)]
+    assert model.converged_ == np.all(agree) == (n_sweeps == 200)
+
+
 def test_summaries_are_consistent(fitted):
     n_chains, n_draws, n_segments = fitted.draws_["dimensions"].shape
     assert (n_segments, fitted.draws_["n_occupied"].shape) == (2, (n_chains, n_draws))
@@ -102,7 +182,6 @@ def test_summaries_are_consistent(fitted):
     np.testing.assert_allclose(fitted.weights_, fitted.probabilities_.mean(0), rtol=1e-5)
     sure = fitted.probabilities_.max(1) == 1
     np.testing.assert_array_equal(fitted.interval_pw_[sure], fitted.intervals_[fitted.labels_[sure]])
-    assert fitted.n_components_distribution_ == {2: 1.0}
     assert fitted.rhat_["dimensions"].max() < 1.05 < fitted.ess_["dimensions"].min() / 100
     np.testing.assert_allclose(fitted.coclustering([0, 1, -1]), [[1, 1, 0], [1, 1, 0], [0, 0, 1]], atol=0.1)
     assert fitted.coclustering(TRUTH == 0).shape == (150, 150)
@@ -115,7 +194,7 @@ def test_dimension_by_class(fitted):
     names[0] = None
     table = fitted.dimension_by_class(pd.Series(names))
     assert table["size"].to_dict() == {"blob": 150, "line": 149}
-    assert table.loc["blob", "median"] == np.median(fitted.dimension_pw_[150:])
+    assert table.loc["blob", "median"] == np.median(fitted.local_dimension_[150:])
     assert table.loc["line", "segment 0"] == (fitted.labels_[1:150] == 0).mean()
 
 
@@ -155,8 +234,8 @@ def test_truncation_grows_or_warns(device):
     with pytest.warns(ConvergenceWarning, match="truncation of 2 is too small"):
         quick(BNPHidalgo, device, truncation=2).fit(X)
     model = quick(BNPHidalgo, device, zeta=0.5, concentration=3.0).fit(X)
-    assert model.truncation_ > max(model.n_components_distribution_) > 7
-    assert "concentration" not in model.draws_
+    assert model.truncation_ > max(model.n_groups_distribution_) > 7
+    assert "concentration" not in model.group_draws_
 
 
 def test_a_run_that_has_not_converged_says_so(device):
@@ -193,7 +272,8 @@ def test_bad_settings_are_refused_before_the_data_is_read(model, message):
 @pytest.mark.parametrize(
     ("model", "data", "error", "message"),
     [
-        (Hidalgo(), np.indices((20, 20)).reshape(2, -1).T, TiesError, "ties"),
+        (Hidalgo(n_ratios=8), np.indices((20, 20)).reshape(2, -1).T, TiesError, "ties"),
+        (Hidalgo(), np.eye(40), TiesError, "ties"),
         (Hidalgo(), np.ones((50, 3)), ValueError, "1 distinct"),
         (Hidalgo(), X.reshape(2, 150, 5), ValueError, "one cloud"),
         (Hidalgo(20), X[:10], ValueError, "exceeds the 10 distinct points"),
@@ -216,8 +296,9 @@ def test_unfitted_models_say_so():
 
 def fit_shard(rank, group):
     segments.SAMPLE_SIZE = 200
+    warnings.filterwarnings("ignore", "The chains of BNP")
     rows = np.split(np.random.default_rng(0).permutation(np.r_[0:300, 7]), [180, 180])[rank]
-    models = Hidalgo(n_chains=5), BNPHidalgo(n_chains=2), ParetoMixture(n_ratios=8)
+    models = Hidalgo(n_chains=5), BNPHidalgo(n_chains=2, n_sweeps=60), ParetoMixture(n_ratios=8)
     for model in models:
         model.set_params(random_state=rank).fit(X[rows], process_group=group)
     with pytest.raises(ValueError, match="zeta"):

@@ -35,12 +35,10 @@ def test_segments_are_drawn_where_the_rows_are(case):
 def test_dimensions_are_sorted_within_their_intervals(case):
     intervals, points = plot.plot_dimensions(case[0]).collections[:2]
     heights, ends = points.get_offsets()[:, 1], np.array(intervals.get_segments())[..., 1]
-    assert heights.tolist() == sorted(case[0].dimension_pw_.tolist())
-    assert ((ends[:, 0] < heights) & (heights < ends[:, 1])).all()
-    assert (
-        len(plot.plot_dimensions(ParetoMixture(random_state=0).fit(case[1])).collections[0].get_offsets())
-        == 300
-    )
+    assert heights.tolist() == sorted(case[0].local_dimension_.tolist())
+    assert ((ends[:, 0] <= heights) & (heights <= ends[:, 1])).all()
+    pareto = plot.plot_dimensions(ParetoMixture(random_state=0).fit(case[1]))
+    assert len(pareto.collections[1].get_offsets()) == 300
 
 
 def test_coclustering_is_ordered_into_blocks(case):

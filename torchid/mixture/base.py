@@ -8,10 +8,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchid.base import Estimator
-from torchid.dimension.ratios import ratio_statistic
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, as_labels, as_tensor, check_points
-from torchid.mixture.data import Data, read_data
+from torchid.mixture.data import Data, read_data, scaled_statistic
+from torchid.mixture.local import local_dimensions
 from torchid.mixture.saving import reference_state, restore_reference
 from torchid.neighbors import count_copies
 from torchid.sampling import Seed
@@ -27,6 +27,9 @@ class MixtureEstimator(Estimator):
         As in `torchid.knn`. With ``"precomputed"``, ``X`` is a distance matrix.
     period : float or array-like of shape (features,), optional
         The sides of a periodic box, such as ``2 * pi`` for angles.
+    merge_repeats : bool, default=True
+        Find the rows that are not independent (near-copies, repeated measurements, frames in time) and let
+        one row stand for each group. ``False`` fits all the rows that differ.
     device : str or torch.device, optional
         Where to compute; by default, where the data is.
     random_state : int or generator, optional
@@ -38,6 +41,10 @@ class MixtureEstimator(Estimator):
         Each row's likeliest segment. Segments are numbered by rising dimension.
     probabilities_ : array of shape (rows, segments)
         The probability of each segment for each row.
+    local_dimension_ : array of shape (rows,)
+        A dimension that varies smoothly from row to row within each segment, also when there is only one.
+    local_interval_ : array of shape (rows, 2)
+        Its interval.
     n_components_ : int
         The number of segments.
     dimensions_ : array of shape (segments,)
@@ -48,18 +55,31 @@ class MixtureEstimator(Estimator):
         The number of rows that were merged into another, whose results they share.
     converged_ : bool
         Whether the fit converged. If not, `fit` warns.
+    notes_ : list of str
+        What a reader of the results should know, in plain sentences.
     """
 
     metric: str = "euclidean"
     period: Any = None
+    merge_repeats: bool = True
     device: Device = None
     random_state: Seed = None
 
-    _saved = "labels_ probabilities_ n_components_ dimensions_ weights_ n_duplicates_ converged_"
+    _saved = "labels_ probabilities_ n_components_ dimensions_ weights_ n_duplicates_ converged_ notes_"
+    _saved += " local_dimension_ local_interval_"
 
-    def _read(self, X: ArrayLike, n_ratios: int | None, q: int, group: Group) -> Data:
-        name = type(self).__name__
-        data, source = read_data(X, n_ratios, q, self.metric, self.period, self.device, group, name)
+    def _read(
+        self, X: ArrayLike, n_ratios: int | None, q: int, groups: ArrayLike | None, group: Group
+    ) -> Data:
+        settings = {name: getattr(self, name) for name in ("metric", "period", "merge_repeats", "device")}
+        data, found = read_data(
+            X, n_ratios, q, type(self).__name__, groups=groups, process_group=group, **settings
+        )
+        source, self.notes_ = found.source, list(found.notes)
+        if data.reach > data.n_ratios + 1:
+            self.notes_.append(
+                f"Many distances tie, so the ratios reach to the {data.reach} nearest neighbours."
+            )
         # A rank may have no rows, and scikit-learn counts features on a row.
         self._check_features(X, source if len(source) else source.new_zeros(1, source.shape[1]), reset=True)
         return data
@@ -70,6 +90,12 @@ class MixtureEstimator(Estimator):
         self.probabilities_ = self._per_row(probabilities)
         self.labels_ = self._per_row(probabilities.max(1).indices)
         self.n_components_, self.n_duplicates_ = probabilities.shape[1], data.n_duplicates
+
+    def _set_local_dimensions(self) -> tuple[Tensor, Tensor]:
+        labels = self._probabilities.max(1).indices
+        local = local_dimensions(self._data, labels, getattr(self, "confidence", 0.95))
+        self.local_dimension_, self.local_interval_ = map(self._per_row, local)
+        return local
 
     def _per_row(self, values: Tensor) -> Any:
         """Values of the distinct points, for every input row and in the input's kind."""
@@ -83,6 +109,8 @@ class MixtureEstimator(Estimator):
         reference = restore_reference(state.pop("reference"), state["n_duplicates_"])
         mixture = super()._from_state(state)
         (mixture._data, mixture._probabilities), mixture._output = reference, Output.like(state["labels_"])
+        if "local_dimension_" not in state:
+            mixture._set_local_dimensions()
         return mixture
 
     def _fitted(self, name: str) -> Tensor:
@@ -101,7 +129,7 @@ class MixtureEstimator(Estimator):
             self._check_features(X, points, reset=False)
         lengths, indices = data.query(points.detach(), group)
         log_prior, weight = self._log_prior(lengths, indices)
-        statistics = ratio_statistic(lengths[:, : data.n_ratios + 1])[:, None]
+        statistics = scaled_statistic(lengths[:, : data.reach], data.n_ratios)[:, None]
         log_likelihood = data.n_ratios * dimensions.log() - dimensions * statistics
         probabilities = (log_prior + weight * log_likelihood).softmax(1)
         copies, nearest = count_copies(lengths) > 0, indices[:, 0]
@@ -113,7 +141,7 @@ class MixtureEstimator(Estimator):
         Parameters
         ----------
         X : array-like of shape (rows, features)
-            New rows, or if precomputed their distances to the fitted rows. A fitted row gets its own label.
+            New rows, or if precomputed their distances to the fitted rows. A fitted point gets its own label.
         process_group : ProcessGroup, optional
             That of the fit. Every rank calls this with its own new rows.
 
@@ -171,12 +199,12 @@ class MixtureEstimator(Estimator):
         Returns
         -------
         pandas.DataFrame
-            For each class its size, the mean, median and standard deviation of ``dimension_pw_`` in it, and
-            its share in each segment.
+            For each class its size, the mean, median and standard deviation of ``local_dimension_`` in it,
+            and its share in each segment.
         """
         import pandas as pd
 
-        dimensions, segments = self._fitted("dimension_pw_").cpu(), self._fitted("labels_").cpu()
+        dimensions, segments = self._fitted("local_dimension_").cpu(), self._fitted("labels_").cpu()
         classes, codes = as_labels(labels, len(dimensions), dimensions.device)
         index = pd.Categorical.from_codes(codes.numpy(), classes)
         shares = {f"segment {k}": (segments == k).numpy() for k in range(self.n_components_)}

@@ -2,24 +2,27 @@
 
 import math
 import warnings
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
+from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from torchid.dimension import pooled_design
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, as_tensor, check_choice, check_count, check_number
+from torchid.mixture import notes
 from torchid.mixture.base import MixtureEstimator
 from torchid.mixture.data import Data
 from torchid.mixture.mcmc.diagnostics import effective_size, rhat
 from torchid.mixture.mcmc.run import Samples
 from torchid.mixture.mcmc.sampler import MAX_COMPONENTS, Posterior, Sampler, Schedule
-from torchid.mixture.model import Model
+from torchid.mixture.model import Model, segment_outflow
 from torchid.mixture.priors import DimensionPrior, WeightPrior
 from torchid.mixture.saving import model_state, restore_run, run_state
+from torchid.mixture.selection.evidence import Score
 from torchid.mixture.summaries import coclustering, point_quantiles
 from torchid.sampling import make_generator
 
@@ -86,10 +89,19 @@ class BayesianMixture(MixtureEstimator):
         The bulk effective sample size of each trace.
     n_iter_ : int
         The sweeps of each chain.
+    converged_ : bool
+        Whether the chains agree on each segment's share and dimension, and on a sampled zeta: each trace has
+        an R-hat below 1.05 and an effective size of 100, or the means of its half chains deviate by less than
+        0.02 in a share, 0.01 in zeta, and 0.01 in a log dimension times the root of its share. If not, `fit`
+        warns. It says nothing of the number of segments.
     n_components_distribution_ : dict of int to float
-        The posterior probability of each number of occupied components.
+        With ``n_components="auto"``, the probability of each number of segments, calibrated on simulated
+        data. Otherwise the posterior probability of each number of occupied components.
     scores_ : dict of int to float
-        The scores, by number of segments, on which that number was chosen.
+        For the numbers of segments that won and lost, the log odds against one, or with ``"bic"`` that
+        criterion. Each value prints its ``reason``: the evidence for the last of so many segments.
+    estimates_ : array of shape (segments,)
+        `torchid.estimate` on each segment alone. Where ``dimensions_`` disagrees, a note says why.
     """
 
     max_components: int = 10
@@ -112,8 +124,12 @@ class BayesianMixture(MixtureEstimator):
 
     _least_q: ClassVar[int] = 1
 
+    if TYPE_CHECKING:
+        n_components: int | str = "auto"
+        scores_: dict[int, Score] = field(init=False)
+
     _saved = "intervals_ dimension_pw_ interval_pw_ draws_ rhat_ ess_ n_iter_ n_components_distribution_"
-    _saved += " scores_"
+    _saved += " scores_ estimates_"
 
     def _neighbor_term(self) -> tuple[int, float | str, WeightPrior]:
         """Check the subclass's settings. Returns q, zeta and the prior on the weights."""
@@ -123,7 +139,9 @@ class BayesianMixture(MixtureEstimator):
         """The posterior of the segments, followed by that of ``model`` if it is another."""
         raise NotImplementedError
 
-    def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: None = None, *, groups: ArrayLike | None = None, process_group: Group = None
+    ) -> Self:
         """Find the segments.
 
         Parameters
@@ -132,6 +150,9 @@ class BayesianMixture(MixtureEstimator):
             The data; in a process group, this rank's rows.
         y : None
             Ignored.
+        groups : array-like of shape (rows,), optional
+            A label for each row, such as its subject or clip. Rows of one group are never each other's
+            neighbours.
         process_group : ProcessGroup, optional
             The ranks share the neighbour graph and divide the chains among them. Each gets the pooled
             results, with those per row for its own rows.
@@ -145,7 +166,7 @@ class BayesianMixture(MixtureEstimator):
         schedule = Schedule(self.n_chains, self.n_sweeps, self.burn_in, self.thin, self.max_sweeps)
         q, zeta, weights = self._neighbor_term()
         self._check_settings(q, zeta)
-        data = self._read(X, self.n_ratios, max(q, self._least_q), process_group)
+        data = self._read(X, self.n_ratios, max(q, self._least_q), groups, process_group)
         generator = make_generator(self.random_state, data.statistics.device)
         sampler = Sampler(data, schedule, self.init == "informed", generator, process_group, self.progress)
         model = self._model(data, q, zeta, weights)
@@ -158,20 +179,44 @@ class BayesianMixture(MixtureEstimator):
             else:
                 self._posteriors, self._layout = self._sample(sampler, model), layout
             self._summarise(X, data)
-        if not self.converged_:
-            message = f"The chains of {type(self).__name__} still disagree after {self.n_iter_} sweeps: see "
-            message += "rhat_ and ess_. Run on with warm_start=True, or allow fewer components."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            self._explain(process_group)
+        for posterior, names in zip(self._posteriors, ("rhat_ and ess_", "group_rhat_"), strict=False):
+            if not posterior.draws.converged():
+                message = (
+                    f"The chains of {type(self).__name__} still disagree after {posterior.n_sweeps} sweeps: "
+                )
+                message += f"see {names}. Run on with warm_start=True, or allow fewer components."
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
+    def _explain(self, group: Group) -> None:
+        """Set the local dimensions and `torchid.estimate` beside the segments', and note how they differ."""
+        data, labels, dimensions = self._data, self._probabilities.max(1).indices, self._fitted("dimensions_")
+        estimates = notes.segment_estimates(data, labels, len(dimensions), group)
+        self.estimates_ = self._output(estimates)
+        if self.n_components == "auto":
+            self.notes_ += notes.doubt(self.scores_, self.n_components_distribution_)
+        self.notes_ += notes.gradual_variation(*self._set_local_dimensions(), labels, dimensions)
+        self.notes_ += notes.disagreements(
+            dimensions, estimates, labels.bincount(minlength=len(dimensions)), data.reach
+        )
+
     def _state(self) -> dict[str, Any]:
-        return super()._state() | {"runs": list(map(run_state, self._posteriors)), "layout": self._layout}
+        return super()._state() | {
+            "runs": list(map(run_state, self._posteriors)),
+            "layout": self._layout,
+            "reasons": {count: score.reason for count, score in self.scores_.items()},
+        }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         runs, layout = state.pop("runs"), state.pop("layout")
+        reasons = state.pop("reasons", {})
+        state["scores_"] = {count: Score(x, reasons.get(count, "")) for count, x in state["scores_"].items()}
         mixture = super()._from_state(state)
         mixture._posteriors, mixture._layout = list(map(restore_run, runs)), layout
+        if "estimates_" not in state:
+            mixture.estimates_ = mixture._output(mixture._fitted("dimensions_") * math.nan)
         return mixture
 
     def _check_settings(self, q: int, zeta: float | str) -> None:
@@ -214,23 +259,25 @@ class BayesianMixture(MixtureEstimator):
         return quantiles[:count], quantiles[count:]
 
     def _summarise(self, X: ArrayLike, data: Data) -> None:
-        draws, last = self._posteriors[0].draws, self._posteriors[-1].draws
-        quantiles, per_point = self._quantiles(draws)
+        posterior = self._posteriors[0]
+        draws, (quantiles, per_point) = posterior.draws, self._quantiles(posterior.draws)
         order = quantiles[:, 0].where(draws.used(), math.inf).argsort(stable=True)
-        traces = last.traces | {name: draws.traces[name][..., order] for name in ("dimensions", "weights")}
+        traces = draws.traces | {name: draws.traces[name][..., order] for name in ("dimensions", "weights")}
         self._set_labels(X, data, draws.probabilities()[:, order])
         self.dimension_pw_, self.interval_pw_ = map(self._per_row, (per_point[:, 0], per_point[:, 1:]))
         self.dimensions_, self.intervals_ = map(self._output, (quantiles[order, 0], quantiles[order, 1:]))
         self.weights_ = self._output(traces["weights"].mean((0, 1)))
-        # Two runs may differ in length, and ArviZ takes traces of one.
-        n = min(len(draws), len(last))
-        self.draws_ = self._output({name: x[:, :: x.shape[1] // n][:, -n:] for name, x in traces.items()})
-        self.rhat_ = self._output({name: rhat(trace) for name, trace in traces.items()})
-        self.ess_ = self._output({name: effective_size(trace) for name, trace in traces.items()})
-        occupied = traces["n_occupied"].flatten().bincount().tolist()
-        self.n_components_distribution_ = {k: n / sum(occupied) for k, n in enumerate(occupied) if n}
-        self.converged_ = all(posterior.draws.converged() for posterior in self._posteriors)
-        self.n_iter_ = max(posterior.n_sweeps for posterior in self._posteriors)
+        self.draws_, self.rhat_, self.ess_ = self._diagnosed(traces)
+        self.converged_, self.n_iter_ = draws.converged(), posterior.n_sweeps
+        self.n_components_distribution_ = draws.occupancy()
+        if self.n_components == "auto":
+            shares = softmax(list(self.scores_.values())).tolist()
+            self.n_components_distribution_ = dict(zip(self.scores_, shares, strict=True))
+
+    def _diagnosed(self, traces: dict[str, Tensor]) -> list[dict[str, Any]]:
+        """The traces, their R-hat and their effective sizes."""
+        measured = ({name: measure(x) for name, x in traces.items()} for measure in (rhat, effective_size))
+        return [self._output(values) for values in (traces, *measured)]
 
     def _log_prior(self, lengths: Tensor, indices: Tensor) -> tuple[Tensor, float]:
         data, posterior = self._data, self._posteriors[0]
@@ -238,6 +285,10 @@ class BayesianMixture(MixtureEstimator):
         # An edge comes back from each neighbour that would count the new point among its own.
         edges = 1 + (lengths[:, :q] < data.radii[indices[:, :q]]).float()
         nearby = (self._probabilities[indices[:, :q]] * edges[..., None]).sum(1)
+        if posterior.outflow is not None:
+            arriving = (lengths < data.radii[indices]).sum(1, keepdim=True)
+            outflow = segment_outflow(self._probabilities.max(1).indices, data.neighbors)
+            nearby[:, : len(outflow)] += outflow * (q - arriving)
         log_prior = math.log(posterior.zeta / (1 - posterior.zeta)) * nearby
         log_prior[:, int(posterior.draws.used().sum()) :] = -math.inf
         return log_prior, posterior.model.n_ratios / data.n_ratios

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import ConvergenceWarning
 
@@ -14,7 +14,7 @@ from torchid.mixture.mcmc.graph import segment_sums
 from torchid.mixture.mcmc.sampler import MAX_COMPONENTS, Posterior, Sampler
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, Model
 from torchid.mixture.priors import StickBreaking
-from torchid.mixture.selection.segments import Segments
+from torchid.mixture.selection.segments import sample_segments
 from torchid.mixture.summaries import Binder
 
 # The fewest groups that the chains start with, and the empty components after those.
@@ -27,10 +27,10 @@ _MOST_FULL_DRAWS = 0.01
 class BNPHidalgo(BayesianMixture):
     """Hidalgo's published neighbour term with a Dirichlet process on the dimensions.
 
-    That term rewards any clean cut of the neighbour graph, so its groups follow clusters as well as
-    dimensions. ``partition_`` holds those groups, and ``labels_`` joins them into the segments that differ
-    on held-out ratios. The segments' borders, dimensions and probabilities come from the size-neutral
-    model, as in `Hidalgo`, because the published term pads small segments with their neighbours' points.
+    A fit makes two runs. That term rewards any clean cut of the neighbour graph, so the *groups* of the
+    process follow clusters as well as dimensions; ``partition_``, ``truncation_``, `coclustering` and the
+    attributes with "group" in their names describe that run. All others describe the *segments*, which are
+    found and sampled as in `Hidalgo`, and in which the groups lie.
 
     Parameters
     ----------
@@ -57,6 +57,19 @@ class BNPHidalgo(BayesianMixture):
         Posterior medians under the Dirichlet process, before any joining.
     truncation_ : int
         The number of sticks used.
+    n_groups_distribution_ : dict of int to float
+        The posterior probability of each number of occupied components of the process.
+    group_draws_ : dict of arrays of shape (chains, draws)
+        Its traces: "n_occupied", the "log_dimension_mean" and "log_dimension_variance" over the points, and
+        "zeta" and "concentration" if they are sampled.
+    group_rhat_ : dict of float
+        Their R-hat.
+    group_ess_ : dict of float
+        Their effective sizes.
+    group_converged_ : bool
+        Whether its chains agree on zeta and on that mean and variance. If not, `fit` warns.
+    group_n_iter_ : int
+        The sweeps of each of its chains.
 
     Examples
     --------
@@ -76,7 +89,8 @@ class BNPHidalgo(BayesianMixture):
 
     _least_q: ClassVar[int] = POTTS_Q
 
-    _saved = "partition_ group_dimensions_ group_dimension_pw_ truncation_"
+    _saved = "partition_ group_dimensions_ group_dimension_pw_ truncation_ n_groups_distribution_"
+    _saved += " group_draws_ group_rhat_ group_ess_ group_converged_ group_n_iter_"
 
     def _neighbor_term(self) -> tuple[int, float | str, StickBreaking]:
         if self.n_components != "auto":
@@ -92,10 +106,9 @@ class BNPHidalgo(BayesianMixture):
         return self.q, self.zeta, StickBreaking(shape / rate, (shape, rate))
 
     def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
-        search = Segments(sampler, self.min_difference)
         potts = Model(model.n_ratios, POTTS_ZETA, model.dimension)
-        segments = search.sample(potts, self.n_components, self.max_components)
-        self.scores_ = search.scores
+        settings = self.n_components, self.max_components, self.min_difference
+        segments, self.scores_ = sample_segments(sampler, potts, *settings)
         n_groups = max(segments.n_components, _FIRST_GROUPS)
         width = self.truncation or n_groups + _SPARE_STICKS
         labels = segments.draws.visits.max(1).indices.clamp(max=width - 1)
@@ -119,3 +132,19 @@ class BNPHidalgo(BayesianMixture):
         self.partition_, self.truncation_ = self._per_row(partition), groups.n_components
         self.group_dimensions_ = self._output(dimensions.clamp(max=upper))
         self.group_dimension_pw_ = self._per_row(self._quantiles(groups.draws)[1][:, 0])
+        self._describe_process()
+
+    def _describe_process(self) -> None:
+        groups = self._posteriors[-1]
+        # The process has no lasting components whose traces would mean anything.
+        traces = {name: trace for name, trace in groups.draws.traces.items() if trace.ndim == 2}
+        self.group_draws_, self.group_rhat_, self.group_ess_ = self._diagnosed(traces)
+        self.group_converged_, self.group_n_iter_ = groups.draws.converged(), groups.n_sweeps
+        self.n_groups_distribution_ = groups.draws.occupancy()
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        mixture = super()._from_state(state)
+        if "group_draws_" not in state:
+            mixture._describe_process()
+        return mixture

@@ -8,7 +8,8 @@ from torchid.mixture.data import Data
 from torchid.mixture.mcmc.sampler import Posterior, Sampler
 from torchid.mixture.model import POTTS_Q, POTTS_ZETA, PUBLISHED_Q, PUBLISHED_ZETA, Model, bic
 from torchid.mixture.priors import Dirichlet
-from torchid.mixture.selection.segments import Segments
+from torchid.mixture.selection.evidence import Score
+from torchid.mixture.selection.segments import sample_segments
 
 
 @dataclass(eq=False, repr=False)
@@ -80,14 +81,13 @@ class Hidalgo(BayesianMixture):
         return q if self.q is None else self.q, zeta if self.zeta is None else self.zeta, weights
 
     def _sample(self, sampler: Sampler, model: Model) -> list[Posterior]:
-        search = Segments(sampler, self.min_difference)
+        settings = self.max_components, self.min_difference
         if self.n_components != "bic":
-            posterior = search.sample(model, self.n_components, self.max_components)
-            self.scores_ = search.scores
+            posterior, self.scores_ = sample_segments(sampler, model, self.n_components, *settings)
             return [posterior]
         counts = range(1, min(self.max_components, len(sampler.data.statistics)) + 1)
-        fits = {count: search.sample(model, count, count) for count in counts}
-        self.scores_ = {count: _bic(sampler.data, fit) for count, fit in fits.items()}
+        fits = {count: sample_segments(sampler, model, count, *settings)[0] for count in counts}
+        self.scores_ = {count: Score(_bic(sampler.data, fit)) for count, fit in fits.items()}
         return [fits[min(fits, key=self.scores_.__getitem__)]]
 
     def _summarise(self, X: ArrayLike, data: Data) -> None:

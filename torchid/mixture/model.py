@@ -4,8 +4,9 @@ With labels ``z``, sizes ``n_k``, ``m`` ratios per point and the coupling ``J = 
 
     log p = sum_i [m log d_zi - d_zi s_i] + J #{edges i -> j with z_i = z_j} + log prior(d)
 
-is the size-neutral (Potts) model. The published one adds ``sum_i log p_zi + sum_k F(n_k)`` and a prior on
-the weights ``p``, where ``exp(F)`` normalises the probability of the neighbour graph.
+is the size-neutral (Potts) model. Its direction term ``J sum_(i -> j) (t_zi - t_zj)`` spares a sparse segment
+the cost of pointing into a denser one. The published model has instead ``sum_i log p_zi + sum_k F(n_k)``
+and a prior on the weights ``p``, where ``exp(F)`` normalises the probability of the neighbour graph.
 """
 
 import math
@@ -14,12 +15,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.mixture.mcmc.graph import segment_sums
+from torchid.mixture.mcmc.graph import net_outflow, segment_sums
 from torchid.mixture.priors import DimensionPrior, WeightPrior
 
 N_RATIOS = 8
 POTTS_Q, POTTS_ZETA = 6, 0.62
 PUBLISHED_Q, PUBLISHED_ZETA = 3, 0.8
+OUTFLOW_GAIN = 2.0
+"""An edge out of a segment is free once half of that segment's edges leave it unanswered."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Model:
     def coupling(self) -> float:
         """The reward ``J`` for an edge whose ends share a label."""
         return math.log(self.zeta / (1 - self.zeta))
+
+
+def segment_outflow(labels: Tensor, neighbors: Tensor) -> Tensor:
+    """The ``(segments,)`` weights ``t`` of the direction term, for ``(points,)`` labels."""
+    net = segment_sums(net_outflow(neighbors).double(), labels, int(labels.max()) + 1)
+    return (OUTFLOW_GAIN * net / (neighbors.shape[1] * labels.bincount().clamp(min=1))).clamp(min=0)
 
 
 class SizeTerm:

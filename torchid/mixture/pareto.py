@@ -133,7 +133,9 @@ class ParetoMixture(MixtureEstimator):
 
     _saved = "dimension_pw_ log_likelihood_ bic_ scores_ n_iter_"
 
-    def fit(self, X: ArrayLike, y: None = None, *, process_group: Group = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: None = None, *, groups: ArrayLike | None = None, process_group: Group = None
+    ) -> Self:
         """Maximise the likelihood.
 
         Parameters
@@ -142,6 +144,9 @@ class ParetoMixture(MixtureEstimator):
             The data; in a process group, this rank's rows.
         y : None
             Ignored.
+        groups : array-like of shape (rows,), optional
+            A label for each row, such as its subject or clip. Rows of one group are never each other's
+            neighbours.
         process_group : ProcessGroup, optional
             Every rank gets the fit to the rows of all.
 
@@ -152,7 +157,7 @@ class ParetoMixture(MixtureEstimator):
         """
         self._check_ranks(process_group)
         counts = self._counts()
-        data = self._read(X, self.n_ratios, 1, process_group)
+        data = self._read(X, self.n_ratios, 1, groups, process_group)
         statistics, n_points, device = data.statistics, len(data.statistics), data.statistics.device
         binned = _bin(statistics)
         n_bytes = 32 * counts[-1] * max(n_points, self.n_init * len(binned[0]))
@@ -161,7 +166,7 @@ class ParetoMixture(MixtureEstimator):
         for count in counts:
             starts = torch.randn(1, self.n_init, count, generator=generator, device=device).double()
             starts = gather_rows(starts, process_group)[0]
-            fits[count] = self._maximise(EM(*binned, data.n_ratios, min(data.ambient, 1 / TIE), starts))
+            fits[count] = self._maximise(EM(*binned, data.n_ratios, data.largest_dimension, starts))
             evidence[count] = float(log_joint(fits[count][0], statistics, data.n_ratios).logsumexp(0).sum())
         self.scores_ = {count: (2 * count - 1) * math.log(n_points) - 2 * evidence[count] for count in counts}
         best = min(counts, key=self.scores_.__getitem__)
@@ -170,6 +175,7 @@ class ParetoMixture(MixtureEstimator):
         probabilities = log_joint(parameters, statistics, data.n_ratios).softmax(0).T
         dimensions = parameters[1].exp().clamp(max=data.ambient)
         self._set_labels(X, data, probabilities)
+        self._set_local_dimensions()
         self.dimensions_, self.weights_ = self._output(dimensions), self._output(parameters[0].exp())
         self.dimension_pw_ = self._per_row((probabilities * dimensions).sum(1).clamp(max=data.ambient))
         if not self.converged_:

@@ -65,9 +65,13 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
     rows = np.random.default_rng(0).permutation(len(labels))[:_MOST_POINTS]
     if X is None:
         data = model._data
+        if getattr(data.points, "graph", False):
+            raise ValueError("A neighbour graph has no coordinates: pass any of the fitted rows' as X.")
         if len(data.points) < len(data.statistics):
             raise ValueError("After a fit over a process group, pass this rank's rows as X.")
         points = data.points[data.inverse[rows].to(data.points.device)]
+        # On the principal plane of raw angles, a state would be torn apart at the seam.
+        points = data.space.unroll(points)
     elif len(points := as_points(X)) == len(labels):
         points = points[rows]
     else:
@@ -77,7 +81,7 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
         points = principal_scores(ScaledData(points), 2)[0]
         ax.set(xlabel="PC 1", ylabel="PC 2")
     coordinates = to_numpy(points)
-    heights = coordinates[:, 1] if coordinates.shape[1] > 1 else to_numpy(model.dimension_pw_)[rows]
+    heights = coordinates[:, 1] if coordinates.shape[1] > 1 else to_numpy(model.local_dimension_)[rows]
     colors = class_colors(probabilities.shape[1])[labels[rows]]
     colors[probabilities[rows].max(1) < _SURE, 3] = 0.3
     size = np.clip(20_000 / len(rows), 1, 25)
@@ -87,7 +91,7 @@ def plot_segments(model: Any, X: ArrayLike | None = None, ax: Any = None) -> Any
 
 
 def plot_dimensions(model: Any, ax: Any = None) -> Any:
-    """Draw the rows' dimensions in rising order, with their intervals if the model has them.
+    """Draw the rows' local dimensions in rising order, with their intervals.
 
     Parameters
     ----------
@@ -110,14 +114,15 @@ def plot_dimensions(model: Any, ax: Any = None) -> Any:
     >>> plot_dimensions(model).get_ylabel()
     'Intrinsic dimension'
     """
-    labels, dimensions, segments = _results(model, "labels_", "dimension_pw_", "dimensions_")
+    labels, dimensions, segments = _results(model, "labels_", "local_dimension_", "dimensions_")
     ax, ranks = axes(ax), _spread(len(labels), _MOST_RANKS)
     rows = dimensions.argsort(kind="stable")[ranks]
     colors = class_colors(len(segments))[labels[rows]]
-    if hasattr(model, "interval_pw_"):
-        ax.vlines(ranks, *to_numpy(model.interval_pw_)[rows].T, colors=colors * 0.35 + 0.65, linewidths=1)
+    ax.vlines(ranks, *to_numpy(model.local_interval_)[rows].T, colors=colors * 0.35 + 0.65, linewidths=1)
     ax.scatter(ranks, dimensions[rows], s=6, c=colors, linewidths=0, zorder=3)
-    ax.set(xlabel="Points, by dimension", ylabel="Intrinsic dimension", ylim=(0, ax.get_ylim()[1] * 1.05))
+    ax.set(
+        xlabel="Points, by local dimension", ylabel="Intrinsic dimension", ylim=(0, ax.get_ylim()[1] * 1.05)
+    )
     _legend(model, ax)
     return ax
 
@@ -162,7 +167,7 @@ def plot_coclustering(model: Any, rows: ArrayLike | None = None, ax: Any = None)
 
 
 def plot_classes(model: Any, labels: ArrayLike, ax: Any = None) -> Any:
-    """Draw each class's dimensions, as a box over its rows.
+    """Draw each class's local dimensions, as a box over its rows.
 
     Parameters
     ----------
@@ -187,7 +192,7 @@ def plot_classes(model: Any, labels: ArrayLike, ax: Any = None) -> Any:
     >>> len(plot_classes(model, truth).get_xticks())
     2
     """
-    segments, dimensions, levels = _results(model, "labels_", "dimension_pw_", "dimensions_")
+    segments, dimensions, levels = _results(model, "labels_", "local_dimension_", "dimensions_")
     classes, index = as_labels(labels, len(dimensions), torch.device("cpu"))
     if not 0 < len(classes) <= _MOST_CLASSES:
         raise ValueError(f"A figure can show 1 to {_MOST_CLASSES} classes; got {len(classes)}.")
@@ -216,7 +221,7 @@ def plot_traces(model: Any, ax: Any = None, *, name: str = "dimensions") -> Any:
     ax : matplotlib.axes.Axes, optional
         Where to draw; by default a new figure.
     name : str, default="dimensions"
-        The key of the trace in ``draws_``.
+        The key of the trace in ``draws_``, or else in a `BNPHidalgo`'s ``group_draws_``.
 
     Returns
     -------
@@ -233,12 +238,13 @@ def plot_traces(model: Any, ax: Any = None, *, name: str = "dimensions") -> Any:
     'Weights'
     """
     check_is_fitted(model, "draws_")
-    check_choice(name, "name", model.draws_)
-    ax, trace = axes(ax), to_numpy(model.draws_[name])
+    traces = getattr(model, "group_draws_", {}) | model.draws_
+    check_choice(name, "name", traces)
+    ax, trace = axes(ax), to_numpy(traces[name])
     draws = _spread(trace.shape[1], _MOST_RANKS)
     lines = trace.transpose(2, 1, 0) if trace.ndim == 3 else trace
     for line, color in zip(lines, class_colors(len(lines)), strict=True):
         ax.plot(draws, line[draws], color=color, linewidth=0.6, alpha=0.7)
-    worst = to_numpy(model.rhat_[name]).max()
+    worst = to_numpy((getattr(model, "group_rhat_", {}) | model.rhat_)[name]).max()
     ax.set(xlabel="Draw", ylabel=name.replace("_", " ").capitalize(), title=f"R-hat at most {worst:.3f}")
     return ax

@@ -15,7 +15,11 @@ def from_version_1(name: str, state: dict[str, Any]) -> dict[str, Any]:
         return state
     upgraded = {key: value for key, value in state.items() if not key.startswith("_")}
     reference = {key: state["_data"][key] for key in _REFERENCE}
-    upgraded["reference"] = reference | {"probabilities": state["_probabilities"]}
+    upgraded["reference"] = reference | {
+        "probabilities": state["_probabilities"],
+        "reach": reference["n_ratios"] + 1,
+    }
+    upgraded["notes_"] = []
     if "_posteriors" in state:
         model, count, *sizes = state["_layout"]
         upgraded["runs"] = [_run(posterior) for posterior in state["_posteriors"]]
@@ -25,7 +29,7 @@ def from_version_1(name: str, state: dict[str, Any]) -> dict[str, Any]:
 
 def _run(posterior: dict[str, Any]) -> dict[str, Any]:
     run = {key: posterior[key] for key in ("n_components", "n_sweeps", "labels", "state", "pivot", "seed")}
-    return run | posterior["draws"] | {"model": _model(posterior["model"])}
+    return run | posterior["draws"] | {"model": _model(posterior["model"]), "outflow": None}
 
 
 def _model(model: dict[str, Any]) -> dict[str, Any]:

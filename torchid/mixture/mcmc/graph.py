@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,15 +16,33 @@ _LONGEST_LIST = 64
 
 
 @dataclass(frozen=True)
-class Colour:
-    """A run of points with no edge between them, and the other ends of their edges in both directions."""
+class SymmetricSum:
+    """For a run of points, sums over the other ends of their edges in both directions."""
 
     rows: slice
     sums: list[tuple[Tensor, Tensor, Tensor]]
-    """Successive ragged sums, as (indices, offsets, weights): one, or two if the colour holds a hub."""
+    """Successive ragged sums, as (indices, offsets, weights): one, or two if the run holds a hub."""
 
-    def neighbor_sum(self, values: Tensor) -> Tensor:
-        """``(points, width)`` float32 values to their ``(rows, width)`` sums over each row's edges."""
+    @classmethod
+    def of_runs(cls, neighbors: Tensor, bounds: list[int]) -> list[Self]:
+        """For the runs between the ``bounds``, in the graph of ``(points, q)`` neighbours."""
+        (tails, heads), n_points = edge_list(neighbors), len(neighbors)
+        # Two points that are each other's neighbours take one entry, of weight 2.
+        both_ways = torch.cat([tails * n_points + heads, heads * n_points + tails])
+        pairs, weights = both_ways.unique(return_counts=True)
+        offsets = torch.searchsorted(pairs, n_points * torch.arange(n_points + 1, device=pairs.device))
+        others = pairs % n_points
+        return [
+            cls(slice(a, b), _ragged_sums(others, offsets[a : b + 1], weights)) for a, b in pairwise(bounds)
+        ]
+
+    @classmethod
+    def of(cls, neighbors: Tensor) -> Self:
+        """For all the points."""
+        return cls.of_runs(neighbors, [0, len(neighbors)])[0]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """``(points, width)`` float32 values to their ``(rows, width)`` sums."""
         for indices, offsets, weights in self.sums:
             values = embedding_bag(
                 indices, values, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
@@ -42,7 +60,8 @@ class ColouredGraph:
     """``(points,)`` new number of each original point."""
     neighbors: Tensor
     """``(points, q)``, in the new numbering."""
-    colours: list[Colour]
+    colours: list[SymmetricSum]
+    """Runs of points with no edge between them."""
 
 
 def colour_graph(
@@ -58,16 +77,7 @@ def colour_graph(
     order = order[colour[order].argsort(stable=True)]
     position = order.argsort()
     neighbors = position[neighbors[order]]
-    tails, heads = edge_list(neighbors)
-    # Two points that are each other's neighbours take one entry, of weight 2.
-    n_points = len(order)
-    both_ways = torch.cat([tails * n_points + heads, heads * n_points + tails])
-    pairs, weights = both_ways.unique(return_counts=True)
-    offsets = torch.searchsorted(pairs, n_points * torch.arange(n_points + 1, device=pairs.device))
-    others, bounds = pairs % n_points, [0, *colour.bincount().cumsum(0).tolist()]
-    runs = [
-        Colour(slice(a, b), _ragged_sums(others, offsets[a : b + 1], weights)) for a, b in pairwise(bounds)
-    ]
+    runs = SymmetricSum.of_runs(neighbors, [0, *colour.bincount().cumsum(0).tolist()])
     return ColouredGraph(order, position, neighbors, runs)
 
 
@@ -81,6 +91,12 @@ def edge_list(neighbors: Tensor) -> tuple[Tensor, Tensor]:
     """The two ``(points * q,)`` ends of the directed edges."""
     rows = torch.arange(len(neighbors), device=neighbors.device)
     return rows[:, None].expand_as(neighbors).flatten(), neighbors.flatten()
+
+
+def net_outflow(neighbors: Tensor) -> Tensor:
+    """``(points,)`` edges that leave each point, less those that arrive."""
+    heads, leaving = neighbors.flatten(), torch.full_like(neighbors[:, 0], neighbors.shape[1])
+    return leaving.index_add_(0, heads, torch.full_like(heads, -1))
 
 
 def _ragged_sums(others: Tensor, offsets: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:

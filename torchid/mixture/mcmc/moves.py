@@ -27,14 +27,22 @@ def flip_clusters(chains: Chains) -> None:
     rows = torch.arange(n_chains, device=labels.device)[:, None]
     flat = (clusters + rows * width).flatten()
     sizes = flat.bincount(minlength=n_chains * width).view(n_chains, width).double()
-    sums = segment_sums(chains.statistics.double().repeat(n_chains), flat, n_chains * width).view_as(sizes)
+
+    def cluster_sums(values: Tensor) -> Tensor:
+        return segment_sums(values.double().repeat(n_chains), flat, n_chains * width).view_as(sizes)
+
+    sums, field = cluster_sums(chains.statistics), chains.log_weights[..., None].expand(-1, -1, width)
+    if chains.outflow is not None:
+        field = field + chains.model.coupling * chains.outflow[:, None, None] * cluster_sums(
+            chains.net_outflow
+        )
     if chains.size_term is None:
         offset = chains.model.n_ratios * chains.dimensions.log()
         logits = offset[..., None] * sizes - chains.dimensions[..., None] * sums
-        chosen = categorical(logits + chains.log_weights[..., None], chains.generator)
+        chosen = categorical(logits + field, chains.generator)
     else:
         chosen = torch.zeros_like(sizes, dtype=torch.int64).scatter_(1, clusters, labels)
-    _split_or_merge(chains, chosen, torch.stack([sizes, sums]))
+    _split_or_merge(chains, chosen, torch.stack([sizes, sums]), field)
     chains.set_labels(chosen.gather(1, clusters))
 
 
@@ -52,11 +60,12 @@ def _bonded_clusters(chains: Chains, labels: Tensor, coupling: Tensor) -> Tensor
     return clusters - clusters[:, :1]
 
 
-def _split_or_merge(chains: Chains, chosen: Tensor, totals: Tensor) -> None:
+def _split_or_merge(chains: Chains, chosen: Tensor, totals: Tensor, field: Tensor) -> None:
     """Redraw in place the ``(chains, clusters)`` labels of the largest clusters, one after another.
 
     With the dimensions and weights integrated out, a cluster can found a component or join another whole.
-    ``totals`` holds the clusters' sizes and sums, ``(2, chains, clusters)``.
+    ``totals`` holds the clusters' sizes and sums, ``(2, chains, clusters)``, and ``field`` the Potts
+    model's ``(components, chains, clusters)`` log prior.
     """
     model, width = chains.model, len(chains.counts)
     components = torch.arange(width, device=chosen.device)
@@ -69,7 +78,7 @@ def _split_or_merge(chains: Chains, chosen: Tensor, totals: Tensor) -> None:
         counts, sums = torch.stack([held, held + own], 1)
         evidence = model.dimension.log_evidence(counts * model.n_ratios, sums)
         if model.weights is None or chains.size_term is None:
-            logits = evidence[1] - evidence[0] + chains.log_weights
+            logits = evidence[1] - evidence[0] + field.gather(2, cluster.expand(width, -1, -1))[..., 0]
         else:
             evidence += chains.size_term(counts, chains.size_term.rewards(chains.coupling))
             options = counts[0][:, None] + one_hot[..., None] * own[0]

@@ -63,6 +63,11 @@ class Samples:
         """``(segments,)``, true for those that are the likeliest of some point."""
         return self.visits.max(1).indices.bincount(minlength=self.visits.shape[1]) > 0
 
+    def occupancy(self) -> dict[int, float]:
+        """The share of the draws with each number of occupied components."""
+        counts = self.traces["n_occupied"].flatten().bincount().tolist()
+        return {number: count / sum(counts) for number, count in enumerate(counts) if count}
+
     def converged(self) -> bool:
         """Whether the chains agree on zeta, and on the size and dimension of every segment.
 

@@ -82,6 +82,8 @@ class Posterior:
     state: Tensor
     pivot: Tensor
     seed: int
+    outflow: Tensor | None
+    """The ``(components,)`` weights of the direction term, if the run has one."""
 
     @property
     def zeta(self) -> float:
@@ -101,7 +103,12 @@ class Sampler:
     progress: bool | None
 
     def start(
-        self, model: Model, n_components: int, segments: Tensor, n_used: int | None = None
+        self,
+        model: Model,
+        n_components: int,
+        segments: Tensor,
+        n_used: int | None = None,
+        outflow: Tensor | None = None,
     ) -> Posterior:
         """Run new chains that use the first ``n_used`` components, by default all.
 
@@ -119,12 +126,14 @@ class Sampler:
         else:
             shape = (len(numbers), len(segments))
             labels = torch.randint(n_used, shape, generator=generator, device=segments.device)
-        return self._run(self._chains(model, n_components, labels, generator), segments, None)
+        return self._run(self._chains(model, n_components, labels, generator, outflow), segments, None)
 
     def resume(self, earlier: Posterior) -> Posterior:
         """Run the same chains on. A fixed length adds to the draws, and an adaptive one replaces them."""
         generator = self._generator(earlier.seed)
-        chains = self._chains(earlier.model, earlier.n_components, earlier.labels.long(), generator)
+        chains = self._chains(
+            earlier.model, earlier.n_components, earlier.labels.long(), generator, earlier.outflow
+        )
         chains.state.copy_(earlier.state)
         # The weights must be drawn given the restored concentration.
         chains.set_labels(chains.labels())
@@ -133,13 +142,20 @@ class Sampler:
     def _generator(self, seed: int) -> torch.Generator:
         return make_generator(seed + rank(self.group), self.data.statistics.device)
 
-    def _chains(self, model: Model, n_components: int, labels: Tensor, generator: torch.Generator) -> Chains:
+    def _chains(
+        self,
+        model: Model,
+        n_components: int,
+        labels: Tensor,
+        generator: torch.Generator,
+        outflow: Tensor | None,
+    ) -> Chains:
         data = self.data
         neighbors = data.neighbors[:, : model.q]
         places = data.places(self.group)
         graph = colour_graph(neighbors, generator, places) if n_components > 1 else plain_graph(neighbors)
         statistics = data.statistics * (model.n_ratios / data.n_ratios)
-        return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator)
+        return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator, outflow)
 
     def _run(self, chains: Chains, pivot: Tensor, earlier: Posterior | None) -> Posterior:
         schedule = self.schedule
@@ -159,7 +175,7 @@ class Sampler:
                 draws = earlier.draws.then(run.keep(n_draws, schedule.thin))
         n_sweeps = run.n_sweeps + (0 if earlier is None else earlier.n_sweeps)
         end = run.labels().byte(), chains.state, run.pivot, _shared_seed(chains.generator, self.group)
-        return Posterior(chains.model, len(chains.counts), draws, n_sweeps, *end)
+        return Posterior(chains.model, len(chains.counts), draws, n_sweeps, *end, chains.outflow)
 
 
 def _shared_seed(generator: torch.Generator, group: Group) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, logsigmoid
 
-from torchid.mixture.mcmc.graph import Colour, ColouredGraph
+from torchid.mixture.mcmc.graph import ColouredGraph, SymmetricSum, net_outflow
 from torchid.mixture.model import Model, SizeTerm
 
 
@@ -14,7 +14,8 @@ class Chains:
     """The state of several Markov chains on one graph, which `sweep` advances in place.
 
     ``statistics`` is ``(points,)`` and ``labels`` ``(chains, points)``, both in the points' original order;
-    the attributes follow the graph's. ``n_components`` holds one count for each chain.
+    the attributes follow the graph's. ``n_components`` holds one count for each chain, and ``outflow``
+    the ``(components,)`` weights of the direction term.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class Chains:
         labels: Tensor,
         n_components: list[int],
         generator: torch.Generator,
+        outflow: Tensor | None = None,
     ) -> None:
         self.model, self.graph, self.generator = model, graph, generator
         (n_chains, n_points), width, device = labels.shape, max(n_components), labels.device
@@ -40,6 +42,8 @@ class Chains:
         unused = torch.arange(width, device=device)[:, None] >= torch.tensor(n_components, device=device)
         self.log_weights = torch.zeros_like(self.counts).masked_fill_(unused, -math.inf)
         self.size_term = SizeTerm(n_points, graph.neighbors.shape[1], device) if model.weights else None
+        self.outflow, self.net_outflow = outflow, net_outflow(graph.neighbors).float()
+        self._direction = None if outflow is None else model.coupling * outflow.float()[:, None, None]
 
         self._scratch = torch.empty_like(self.members)
         largest = max((colour.rows.stop - colour.rows.start for colour in graph.colours), default=0)
@@ -91,6 +95,8 @@ class Chains:
         offset = torch.add(self.log_weights, self.dimensions.log(), alpha=self.model.n_ratios).float()
         field, rates = self._scratch.view(*offset.shape, -1), self.dimensions.float()
         torch.addcmul(offset[..., None], rates[..., None], self.statistics, value=-1, out=field)
+        if self._direction is not None:
+            field.addcmul_(self._direction, self.net_outflow)
         uniform = torch.empty_like(field[0]).uniform_(generator=self.generator)
         if self.size_term is not None:
             self._draw_with_sizes(field, uniform, self.size_term)
@@ -130,9 +136,9 @@ class Chains:
         """Thresholds for Metropolis steps."""
         return self.state.new_empty(shape).uniform_(generator=self.generator).log_()
 
-    def _nearby(self, colour: Colour) -> Tensor:
+    def _nearby(self, colour: SymmetricSum) -> Tensor:
         """``(components, chains, rows)`` counts of the labels across each row's edges."""
-        return colour.neighbor_sum(self.members.flatten(1)).T.unflatten(0, self.counts.shape)
+        return colour(self.members.flatten(1)).T.unflatten(0, self.counts.shape)
 
     def _choose(self, probabilities: Tensor, uniform: Tensor, out: Tensor) -> None:
         """Draw ``(rows, components, chains)`` one-hot labels from ``(components, chains, rows)`` shares.

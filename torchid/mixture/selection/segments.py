@@ -1,53 +1,46 @@
-"""From the segments of a sample to a posterior on all the points, whose segments still differ."""
+"""From the segments of a sample to a posterior on all the points."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from torchid.distributed import gather_objects, gather_rows
-from torchid.mixture.mcmc.run import Samples
 from torchid.mixture.mcmc.sampler import Posterior, Sampler
-from torchid.mixture.model import Model
-from torchid.mixture.selection.held_out import HeldOut
-from torchid.numerics import median
+from torchid.mixture.model import N_RATIOS, Model, segment_outflow
+from torchid.mixture.selection.evidence import Score
+from torchid.mixture.selection.regions import Region
+from torchid.mixture.selection.search import SegmentSearch
 
 SAMPLE_SIZE = 10_000
+"""The search for segments sees at most this many random points."""
 
 
-class Segments:
-    """The search for segments, on a random sample if the points are many. The first rank's findings count."""
-
-    def __init__(self, sampler: Sampler, min_difference: float) -> None:
-        self.sampler, data = sampler, sampler.data
-        self.rows, points = data.sample(SAMPLE_SIZE, sampler.generator, sampler.group)
-        self.search = HeldOut(points, data.space, data.ambient, min_difference, sampler.generator)
-        self.scores: dict[int, float] = {}
-
-    def find(self, most: int) -> Tensor:
-        """``(points,)`` labels of at most ``most`` segments that differ on held-out ratios."""
-        data, group = self.sampler.data, self.sampler.group
-        labels = gather_rows(self.search.labels(most)[None], group)[0]
-        self.scores = gather_objects(self.search.scores, group)[0]
-        if not labels.any():
-            return labels.new_zeros(len(data.statistics))
-        return labels[data.nearest_in_sample(self.rows, self.search.points, group)]
-
-    def sample(self, model: Model, count: int | str, most: int) -> Posterior:
-        """The posterior of ``count`` components; if ``"auto"``, of those that still differ in it."""
-        if not isinstance(count, str):
-            if count > (n_points := len(self.sampler.data.statistics)):
-                raise ValueError(f"n_components={count} exceeds the {n_points} distinct points.")
-            return self.sampler.start(model, int(count), self.find(count if self.sampler.informed else 1))
-        labels = self.find(most)
-        while True:
-            posterior = self.sampler.start(model, int(labels.max()) + 1, labels)
-            labels, lower = self._first_alike(posterior.draws)
-            if (lower := gather_objects(lower, self.sampler.group)[0]) is None:
-                return posterior
-            labels = (labels - (labels > lower).long()).unique(return_inverse=True)[1]
-
-    def _first_alike(self, draws: Samples) -> tuple[Tensor, int | None]:
-        """Labels by rising dimension, and the first segment that does not differ from the next."""
-        dimensions, order = median(draws.traces["dimensions"].flatten(0, 1), 0)[0].sort()
-        labels = order.argsort()[draws.visits.max(1).indices]
-        close = torch.nonzero(dimensions.diff() < self.search.min_difference)
-        return labels, int(close[0]) if len(close) else self.search.first_alike(labels[self.rows], len(order))
+def sample_segments(
+    sampler: Sampler, model: Model, count: int | str, most: int, min_difference: float
+) -> tuple[Posterior, dict[int, Score]]:
+    """The posterior of ``count`` components, or if ``"auto"`` of up to ``most``; and the search's scores."""
+    data, group, n_points = sampler.data, sampler.group, len(sampler.data.statistics)
+    least = 1
+    if not isinstance(count, str):
+        if count > n_points:
+            raise ValueError(f"n_components={count} exceeds the {n_points} distinct points.")
+        most = least = int(count) if sampler.informed else 1
+    labels, scores = torch.zeros_like(data.neighbors[:, 0]), {1: Score(0.0, "no cut")}
+    outflow: Tensor | None = None
+    if most > 1:
+        rows, points = data.sample(SAMPLE_SIZE, sampler.generator, group)
+        groups = None if data.groups is None else data.groups[rows]
+        whole = Region.whole(points, data.space, groups, max(data.reach, N_RATIOS + 1), sampler.generator)
+        search = SegmentSearch(whole, min_difference)
+        scores = search.choose(most)
+        search.divide(least, -math.inf)
+        # The first rank's findings count.
+        found, scores = gather_rows(search.labels()[None], group)[0], gather_objects(scores, group)[0]
+        if found.any():
+            labels = found[data.nearest_in_sample(rows, points, group)]
+            outflow = segment_outflow(found, whole.graph[1])
+    n_found = int(labels.max()) + 1
+    count = n_found if isinstance(count, str) else int(count)
+    directed = model.weights is None and sampler.informed and count == n_found
+    return sampler.start(model, count, labels, outflow=outflow if directed else None), scores
