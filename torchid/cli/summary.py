@@ -95,7 +95,7 @@ def _segments(data: Prepared, fits: Fits, points: pd.DataFrame) -> dict[str, Any
     points["segment"] = pd.Series(labels, index, dtype="Int64")
     points["segment_probability"] = pd.Series(probabilities.max(1), index)
     if fits.origin is None:
-        points["local_dimension"] = pd.Series(model.dimension_pw_, index)
+        points["local_dimension"] = pd.Series(model.local_dimension_, index)
     summary = {
         "n_segments": int(model.n_components_),
         "probability": float(model.n_components_distribution_[model.n_components_]),
@@ -140,9 +140,7 @@ def _notes(data: Prepared, fits: Fits) -> list[str]:
     """The file's notes, then each part's. A sentence that two parts share stands once."""
     notes, models = [*data.table.notes, *_far_rows(data, fits), *_dominant_feature(data, fits)], fits.models
     own: dict[str, list[str]] = {
-        part: list(getattr(models[part], "notes_", []))
-        for part in ("segments", "map", "tree")
-        if part in models
+        part: list(models[part].notes_) for part in ("segments", "map", "tree") if part in models
     }
     if "dimension" in models:
         # The segments answer the question that this note of the estimate leaves open.
