@@ -15,7 +15,7 @@ from tests.public import NAMES, resolve
 from torchid.cli.arguments import COMMANDS, make_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A block that can't run here is opened with ```python title="needs ...".
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
@@ -42,8 +42,10 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=name_of)
-def test_the_code_of_a_page_runs_from_top_to_bottom(page, scratch):
+def test_the_code_of_a_page_runs_from_top_to_bottom(page, scratch, request):
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    if any("TORCHID_DATA" in block for block in BLOCK.findall(text)):
+        request.getfixturevalue("data_dir")
     if "import anndata" in text:
         pytest.importorskip("anndata")
     for block in BLOCK.finditer(text):
