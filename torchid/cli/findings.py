@@ -60,8 +60,8 @@ def _dimension(summary: dict[str, Any]) -> str:
     dimension, low, high = (round(value, 1) for value in (summary["dimension"], *summary["interval"]))
     most = summary["n_components"] or summary["n_features"]
     kind = "components" if summary["n_components"] else "features"
-    if low < most <= high and high > _UNCERTAIN * low:
-        value = f"at least {low:g}; the data set no upper bound"
+    if high >= summary["n_points"] - summary["n_duplicates"]:
+        value = f"at least {low:g}: so few points can't show an upper bound"
     elif high > _UNCERTAIN * low:
         value = f"uncertain: probably {dimension:g}, but anywhere from {low:g} to {high:g}"
     else:
@@ -69,7 +69,7 @@ def _dimension(summary: dict[str, Any]) -> str:
     return (
         f"The intrinsic dimension is {value}. That is the number of independent directions in which the data "
         f"vary near any one point, of the {most:,} that the {kind} allow."
-    )
+    ) + " It is one figure for segments that differ." * (summary.get("segments", {}).get("n_segments", 1) > 1)
 
 
 def _segments(summary: dict[str, Any]) -> str:

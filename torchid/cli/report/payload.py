@@ -27,6 +27,7 @@ _PRECISE_VALUES = 2_000_000
 _MOST_VALUES = 30_000_000
 _NAME_CHARACTERS = 4_000_000
 _TRENDS = 200
+_SCATTER = 0.2  # of an edge
 
 
 def payload(summary: dict[str, Any], data: Prepared, fits: Fits, points: pd.DataFrame) -> dict[str, Any]:
@@ -68,11 +69,11 @@ def _views(data: Prepared, fits: Fits, held: pd.DataFrame, rows: np.ndarray) -> 
     if "map_x" in held:
         views["map"] = view(held[["map_x", "map_y"]].to_numpy())
     if fits.graph is not None:
-        lines, places = fits.graph.metro_layout()[fits.graph.edges_], fits.graph.transform(data.flat[rows])
+        layout, places = fits.graph.metro_layout(), fits.graph.transform(data.flat[rows])
+        lines, roots = layout[fits.graph.edges_], layout[fits.roots].T.tolist()
         # On the lines themselves the points would hide each other.
-        width = 0.015 * np.ptp(lines.reshape(-1, 2), axis=0).max()
+        width = _SCATTER * np.median(np.linalg.norm(lines[:, 0] - lines[:, 1], axis=1))
         places = places + width * np.random.default_rng(0).standard_normal(places.shape)
-        roots = fits.graph.metro_layout()[fits.roots].T.tolist()
         views["tree"] = view(places, lines=lines.transpose(2, 0, 1).tolist(), roots=roots)
     if not scipy.sparse.issparse(data.points):
         values = data.points[rows] if data.recipe.metric == "precomputed" else data.flat[rows]
