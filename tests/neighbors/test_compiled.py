@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from sklearn.datasets import load_sample_image
+from sklearn.feature_extraction.image import extract_patches_2d
 
 import torchid
 from tests.neighbors.truth import all_distances, assert_exact, curved, gaussian
@@ -17,6 +19,14 @@ from torchid.neighbors import Space
 from torchid.neighbors.backends import chain
 from torchid.neighbors.compiled import Compiled, kernels, searches
 from torchid.neighbors.compiled.projection import Projected
+
+
+def image_patches():
+    """Smooth sky beside foliage: some rows are settled by a few components, and others by none."""
+    return extract_patches_2d(
+        load_sample_image("china.jpg"), (8, 8), max_patches=6000, random_state=0
+    ).reshape(6000, -1)
+
 
 COMPILED = pytest.mark.parametrize("backend", ["compiled tree", "compiled scan"], indirect=True)
 
@@ -26,14 +36,14 @@ COMPILED = pytest.mark.parametrize("backend", ["compiled tree", "compiled scan"]
     [
         (gaussian(12_000, 3), "k-d tree in 3 features"),
         (curved(8000, 2, 100), "k-d tree in 8 principal components"),
-        (gaussian(5000, 200) * np.geomspace(1, 0.001, 200), "int16 scan in .* principal components"),
+        (image_patches(), "int16 scan in .* principal components, with tests after"),
         (gaussian(7500, 50), "int16 scan in 50 features"),
     ],
 )
 def test_the_method_follows_the_data_and_is_shown(X, method, rounds):
-    assert_exact(torchid.knn(X, 5), X, n_rows=40)
+    assert_exact(torchid.knn(X, 5), X, n_rows=150)
     assert re.search(method, rounds()[0])
-    assert sum(int(line.split()[0]) for line in rounds()) < 1.02 * len(X)
+    assert sum(int(line.split()[0]) for line in rounds()) < 1.1 * len(X)
 
 
 @COMPILED

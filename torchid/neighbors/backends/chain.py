@@ -22,8 +22,9 @@ BACKENDS = ("auto", "faiss", "kdtree", "torch")
 # plain product is done before rounded tables are set up. The second takes torch about a tenth of a second:
 # smaller jobs never load the compiled kernels.
 _SMALL_JOB, _COMPILED_JOB = 2e8, 4e9
-# The kernels prepare every point, and keep sorted lists: too few queries or too long lists don't repay that.
-_FEWEST_QUERIES, _MOST_NEIGHBORS = 256, 512
+# The kernels prepare every point, which few queries don't repay. They also keep sorted lists, in which a
+# neighbour costs as much as this work, and long lists cost more.
+_FEWEST_QUERIES, _NEIGHBOR_WORK, _MOST_NEIGHBORS = 256, 1e4, 512
 # Without matrix products, a Manhattan distance costs torch this many times more.
 _MANHATTAN_WORK = 16
 # bfloat16 holds every whole number up to this one.
@@ -70,10 +71,11 @@ def backend_chain(
     work = n_clouds * n_points * n_queries * (n_features + 32) * (_MANHATTAN_WORK if space.order == 1 else 1)
     chain = [*(_products(points, k, space, backend, work) if space.order == 2 else []), direct]
     if backend == "auto" and one_on_cpu:
-        if "tree" in built or _few_features(points, n_queries, k, space):
+        if few := "tree" in built or _few_features(points, n_queries, k, space):
             chain = [tree]
-        large = "compiled" in built or (work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES)
-        if large and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
+        large = work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
+        repaid = "compiled" in built or (large and (few or work > _NEIGHBOR_WORK * k * n_queries))
+        if repaid and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
             spares = (n_features > 8) + n_features // 1000
             return [
                 Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64),

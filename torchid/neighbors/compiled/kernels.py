@@ -94,7 +94,7 @@ def _scan_offer(
     if key < keys[i, 0]:
         insert((keys, i, key))
         limit = _limit(rows, i, _worst(keys, i))
-        terms[1, i] = np.int32(min(limit / 2 + 1, 2.0**31 - 1)) if limit else -2
+        terms[0, i] = np.int32(min(limit / 2 + 1, 2.0**31 - 1)) if limit else -2
 
 
 @_inline
@@ -118,6 +118,7 @@ def scan(
     point_rows: tuple[Any, ...],
     point_terms: np.ndarray,
     panels: np.ndarray,
+    stages: np.ndarray,
     keys: np.ndarray,
     own: bool,
     size: int,
@@ -136,7 +137,9 @@ def scan(
             top, left = (first_tile + tile) * TILE, (first_column + (tile ^ step) if own else step) * TILE
             for first in range(top, min(top + TILE, n_queries), ROWS):
                 for panel in range(max(left, first * own) // LANES, min((left + TILE) // LANES, len(panels))):
-                    pairs = close_pairs((queries.screened, query_terms, first, panels, point_terms, panel))
+                    pairs = close_pairs(
+                        (queries.screened, query_terms, first, panels, point_terms, panel, stages)
+                    )
                     while pairs:
                         bit = lowest_bit((pairs,))
                         pairs &= pairs - np.uint64(1)
@@ -164,15 +167,15 @@ def descend(
     scratch: np.ndarray,
     indices: np.ndarray,
     worst: np.ndarray,
-) -> int:
-    """Search the tree for each of the rows, nearest box first. Returns the number of panels read.
+) -> tuple[int, int]:
+    """Search the tree for each of the rows, nearest box first. Counts the panels read, and those with hits.
 
     ``lows`` holds the points' panels, then from ``levels[1]`` on the lower corners of the boxes around each
     of those, then of the boxes around 16 boxes, and so on. ``highs`` holds the boxes' upper corners. Of the
     two rows of empty ``keys``, the first is worked in. The results are those of `read_keys`.
     """
     queries, points = ScreenedRows(*query_rows), ScreenedRows(*point_rows)
-    root, n_read, boxes = len(levels) - 1, 0, lows[levels[1] :]
+    root, n_read, n_hit, boxes = len(levels) - 1, 0, 0, lows[levels[1] :]
     for i in rows:
         level, node, limit = root, 0, np.float32(np.inf)
         for place in range(keys.shape[1]):
@@ -192,6 +195,7 @@ def descend(
                         )
                         found &= ~(np.int64(own and leaf == i // LANES) << i % LANES)
                         if found:
+                            n_hit += 1
                             limit = _offer_leaf(queries, points, keys, i, leaf, found, projected, scratch)
                     near &= ~(1 << lane)
                     lane = lowest_bit((near | 1 << LANES,))
@@ -204,7 +208,7 @@ def descend(
                     break
                 level, node = level + 1, node // LANES
         _read(keys, 0, queries.order[i], indices, worst)
-    return n_read
+    return n_read, n_hit
 
 
 @_inline

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchid.memory import chunks
 from torchid.neighbors.backends.proposal import Proposal, Proposer
-from torchid.neighbors.compiled.projection import EPS, Projected, choose_axes, scan_cost
+from torchid.neighbors.compiled.projection import EPS, Projected, plan_screen
 from torchid.neighbors.compiled.searches import BoxTree, IntegerScan, leaf_order
 from torchid.neighbors.space import Space
 from torchid.numerics import median
@@ -72,14 +72,14 @@ class Compiled(Proposer):
         if manhattan or n_features <= _FEW_FEATURES:
             return BoxTree(Projected.of(self._placed, None), manhattan)
         pairs_per_query = n_points if n_queries else n_points / 2
-        axes, tree_width, scan_width = choose_axes(
-            self._placed, count, pairs_per_query * (n_queries or n_points)
-        )
-        points = Projected.of(self._placed, axes)
-        if (tree_width or n_features) > _WIDEST_TREE:
-            # In the order of a tree's leaves, near points come early and tighten the limits.
-            return IntegerScan(points.narrowed(scan_width), leaf_order(points.scores[:, :16].contiguous()))
-        tree = BoxTree(points.narrowed(tree_width), manhattan)
-        if tree.cost(count) < pairs_per_query * scan_cost(scan_width or n_features, 0, n_features):
-            return tree
-        return IntegerScan(points.narrowed(scan_width), tree.order)
+        plan = plan_screen(self._placed, count, pairs_per_query * (n_queries or n_points))
+        points = Projected.of(self._placed, plan.axes)
+        # In the order of a tree's leaves, near points meet early and blocks of pairs are ruled out together.
+        if (plan.tree_width or n_features) > _WIDEST_TREE:
+            order = leaf_order(points.scores[:, :16].contiguous())
+        else:
+            tree = BoxTree(points.narrowed(plan.tree_width), manhattan)
+            if tree.cost(count) < pairs_per_query * plan.scan_cost:
+                return tree
+            order = tree.order
+        return IntegerScan(points.narrowed(max(plan.stages, default=0)), order, plan.stages or [n_features])

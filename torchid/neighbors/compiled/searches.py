@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from torchid.memory import chunks
 from torchid.neighbors.compiled import kernels
 from torchid.neighbors.compiled.kernels import TILE, ScreenedRows
-from torchid.neighbors.compiled.projection import EPS, Projected
+from torchid.neighbors.compiled.projection import EPS, Projected, measuring_cost
 from torchid.neighbors.compiled.simd import LANES, UNROLL
 
 _TRIAL_QUERIES = 64
@@ -54,7 +54,7 @@ class BoxTree:
 
     def _descend(
         self, queries: ScreenedRows, rows: np.ndarray, own: bool, found: tuple[np.ndarray, np.ndarray]
-    ) -> int:
+    ) -> tuple[int, int]:
         scratch, keys = (
             np.empty((len(self._tree[2]), 2 * LANES), np.int32),
             kernels.empty_keys(2, found[0].shape[1] + 1),
@@ -67,8 +67,11 @@ class BoxTree:
     def cost(self, count: int) -> float:
         """Cycles for a query, from the panels that a few of the points read."""
         rows = np.arange(0, len(self.order), -(-len(self.order) // _TRIAL_QUERIES))
-        n_read = self._descend(self._rows, rows, False, _results(len(self.order), count))
-        return n_read / len(rows) * (30 + 2.5 * self._rows.screened.shape[1])
+        n_read, n_hit = self._descend(self._rows, rows, False, _results(len(self.order), count))
+        measuring = (
+            0 if self._points.axes is None else 2 * n_hit * measuring_cost(self._points.coordinates.shape[1])
+        )
+        return (n_read * (30 + 2.5 * self._rows.screened.shape[1]) + measuring) / len(rows)
 
     def __call__(self, queries: Tensor | None, count: int) -> tuple[Tensor, ...]:
         """Each query's best ``count - 1`` points and the next one's distance. None asks for the points'."""
@@ -83,9 +86,13 @@ class BoxTree:
 
 
 class IntegerScan:
-    """All pairs, screened by exact products of the scores rounded to a grid of int16."""
+    """All pairs, screened by exact products of the scores rounded to a grid of int16.
 
-    def __init__(self, points: Projected, order: Tensor) -> None:
+    A block of pairs is dropped at the first of the ``widths`` of scores that rules them all out.
+    """
+
+    def __init__(self, points: Projected, order: Tensor, widths: list[int]) -> None:
+        self._stages = np.array([0, *(-(-width // (2 * UNROLL)) * UNROLL for width in widths)])
         norms = torch.linalg.vector_norm(points.scores, dim=1)
         usual = float(norms[:: -(-len(norms) // 1024)].quantile(0.99))
         self._points, self._scale = (
@@ -96,10 +103,11 @@ class IntegerScan:
         self._panels = _panels(torch.from_numpy(self._rows.screened), 0).numpy()
 
     def __str__(self) -> str:
-        return f"a compiled int16 scan in {self._points}"
+        early = ", ".join(map(str, 2 * self._stages[1:-1]))
+        return f"a compiled int16 scan in {self._points}" + f", with tests after {early}" * bool(early)
 
     def _rounded(self, rows: Projected, order: Tensor) -> tuple[ScreenedRows, np.ndarray]:
-        """The rows with pairs of int16 for columns, and half their squared norms on that grid."""
+        """The rows with pairs of int16 for columns, and half their squared norms on that grid by stage."""
         n_rows, width = rows.scores.shape
         codes = order.new_zeros(n_rows + -n_rows % LANES, width + -width % (2 * UNROLL), dtype=torch.int16)
         for part in chunks(n_rows, 8 * width, order.device):
@@ -110,7 +118,10 @@ class IntegerScan:
             )
             codes[part, :width] = block.mul_(factors).round_()
         drift = math.sqrt(width) / 2 + (width + 8) * EPS * _INT16_NORM / 4
-        halves = np.einsum("ij,ij->i", codes.numpy(), codes.numpy(), dtype=np.int32) // 2
+        parts = np.split(codes.numpy(), 2 * self._stages[1:-1], 1)
+        halves = (
+            np.cumsum([np.einsum("ij,ij->i", part, part, dtype=np.int32) for part in parts], 0, np.int32) // 2
+        )
         return _screened(rows, order, codes.view(torch.int32), self._scale, drift), halves
 
     def __call__(self, queries: Tensor | None, count: int) -> tuple[Tensor, ...]:
@@ -121,9 +132,9 @@ class IntegerScan:
                 Projected.of(queries, self._points.axes), torch.arange(len(queries), device="cpu")
             )
         n_rows, n_tiles = len(rows.order), -(-len(rows.order) // TILE)
-        terms = np.stack([halves, np.full_like(halves, _NO_LIMIT)])
-        terms[1, n_rows:] = _NOTHING_PASSES
-        point_terms = terms if own else np.stack([self._halves, np.full_like(self._halves, _NOTHING_PASSES)])
+        terms = np.insert(halves, 0, _NO_LIMIT, 0)
+        terms[0, n_rows:] = _NOTHING_PASSES
+        point_terms = terms if own else np.insert(self._halves, 0, _NOTHING_PASSES, 0)
         keys, found = kernels.empty_keys(n_rows, count), _results(n_rows, count)
         # A task pairs two blocks, each a power of two of tiles. In round s, block i meets block i XOR s: no
         # two threads share a row, and near blocks meet first.
@@ -134,7 +145,7 @@ class IntegerScan:
             if own
             else [[(i, 0) for i in blocks]]
         )
-        job = tuple(rows), terms, tuple(self._rows), point_terms, self._panels, keys, own, size
+        job = tuple(rows), terms, tuple(self._rows), point_terms, self._panels, self._stages, keys, own, size
         _in_threads(lambda pair: kernels.scan(*job, *pair), rounds)
         kernels.read_keys(keys, rows.order, *found)
         return tuple(map(torch.from_numpy, found))

@@ -6,6 +6,7 @@ Numba's loop vectoriser keeps no block of sums in registers, which these need. A
 Numba's cache watches `kernels.py` alone: change that file whenever you change this one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -73,21 +74,29 @@ class _Code:
     def bits(self, flags: Any) -> Any:
         return self.builder.zext(self.builder.bitcast(flags, ir.IntType(LANES)), ir.IntType(64))
 
-    def sums(
-        self, rows: Any, kind: Any, chains: int, terms: Callable[[Any], list[Any]], count: int
+    def accumulate(
+        self, slots: list[list[Any]], start: Any, stop: Any, terms: Callable[[Any], list[Any]]
     ) -> list[Any]:
-        """``count`` sums of ``terms(column)`` over the columns of ``rows``, each in ``chains`` parts."""
-        build, width = self.builder, cgutils.unpack_tuple(self.builder, rows.shape)[1]
-        add = build.add if kind == _INT else lambda a, b: build.fadd(a, b, flags=_FAST)
-        slots = [[cgutils.alloca_once_value(build, kind(None)) for _ in range(count)] for _ in range(chains)]
-        with cgutils.for_range_slice(build, width.type(0), width, width.type(chains)) as (column, _):
+        """Add the vectors ``terms(column)`` to chains of slots in turn. Returns the sums."""
+        build = self.builder
+
+        def add(a: Any, b: Any) -> Any:
+            return build.add(a, b) if a.type == _INT else build.fadd(a, b, flags=_FAST)
+
+        with cgutils.for_range_slice(build, start, stop, stop.type(len(slots))) as (column, _):
             for step, chain in enumerate(slots):
                 for slot, term in zip(chain, terms(self.plus(column, step)), strict=True):
                     build.store(add(build.load(slot), term), slot)
-        totals = [build.load(slot) for slot in slots[0]]
-        for chain in slots[1:]:
-            totals = [add(total, build.load(slot)) for total, slot in zip(totals, chain, strict=True)]
-        return totals
+        return [functools.reduce(add, map(build.load, parts)) for parts in zip(*slots, strict=True)]
+
+    def zeros(self, kind: Any, n_chains: int, count: int) -> list[list[Any]]:
+        return [
+            [cgutils.alloca_once_value(self.builder, kind(None)) for _ in range(count)]
+            for _ in range(n_chains)
+        ]
+
+    def size(self, array: Any, axis: int) -> Any:
+        return self.builder.extract_value(array.shape, axis)
 
 
 def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -108,11 +117,12 @@ def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
 
 @_operation(types.uint64)
 def close_pairs(
-    code: _Code, rows: Any, row_terms: Any, first: Any, panels: Any, panel_terms: Any, panel: Any
+    code: _Code, rows: Any, row_terms: Any, first: Any, panels: Any, panel_terms: Any, panel: Any, stages: Any
 ) -> Any:
     """A bit for each of 4 rows by 16 points: whether half their squared distance is below either's limit.
 
-    A column is two int16 coordinates, so the sums are exact. The terms hold half squared norms, and limits.
+    A column is two int16 coordinates, so the sums are exact. The pairs are tested at the end of
+    each stage of columns, until none is left. The terms hold the limits, then half squared norms by stage.
     """
     build, pairs = code.builder, ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -128,22 +138,27 @@ def close_pairs(
             terms.append(build.add(*(code.shuffle(both, list(range(odd, 2 * LANES, 2))) for odd in (0, 1))))
         return terms
 
-    dots, found = code.sums(rows, _INT, _INTEGER_CHAINS, products, ROWS), ir.IntType(64)(0)
-    start = build.mul(panel, panel.type(LANES))
-    halves, limits = (code.load(_INT, code.address(panel_terms, part, start)) for part in (0, 1))
-    for row, dot in enumerate(dots):
-        half, limit = (
-            code.broadcast(build.load(code.address(row_terms, part, code.plus(first, row))))
-            for part in (0, 1)
+    def terms(part: Any) -> tuple[Any, list[Any]]:
+        each = [build.load(code.address(row_terms, part, code.plus(first, row))) for row in range(ROWS)]
+        return code.load(_INT, code.address(panel_terms, part, build.mul(panel, panel.type(LANES)))), list(
+            map(code.broadcast, each)
         )
-        score, limit = (
-            build.sub(build.add(half, halves), dot),
-            code.call("llvm.smax.v16i32", _INT, limit, limits),
-        )
-        found = build.or_(
-            found, build.shl(code.bits(build.icmp_signed("<", score, limit)), found.type(LANES * row))
-        )
-    return found
+
+    sums, result = code.zeros(_INT, _INTEGER_CHAINS, ROWS), cgutils.alloca_once_value(build, panel.type(0))
+    with cgutils.for_range(build, code.size(stages, 0), start=panel.type(1)) as stage:
+        start, stop = (build.load(code.address(stages, code.plus(stage.index, step))) for step in (-1, 0))
+        dots, found = code.accumulate(sums, start, stop, products), panel.type(0)
+        (halves, row_halves), (limits, row_limits) = terms(stage.index), terms(0)
+        for row, dot in enumerate(dots):
+            score = build.sub(build.add(row_halves[row], halves), dot)
+            close = build.icmp_signed(
+                "<", score, code.call("llvm.smax.v16i32", _INT, row_limits[row], limits)
+            )
+            found = build.or_(found, build.shl(code.bits(close), found.type(LANES * row)))
+        build.store(found, result)
+        with build.if_then(cgutils.is_null(build, found)):
+            stage.do_break()
+    return build.load(result)
 
 
 @_operation(types.int64)
@@ -183,7 +198,10 @@ def panel_distances(
     with build.if_else(manhattan) as branches:
         for branch, terms in zip(branches, (magnitude, square), strict=True):
             with branch:
-                build.store(code.sums(rows, _FLOAT, UNROLL, terms, 1)[0], slot)
+                build.store(
+                    code.accumulate(code.zeros(_FLOAT, UNROLL, 1), row.type(0), code.size(rows, 1), terms)[0],
+                    slot,
+                )
     distances = build.load(slot)
     code.store(distances, code.address(out, at))
     return code.bits(build.fcmp_ordered("<", distances, code.broadcast(limit)))
@@ -205,7 +223,7 @@ def next_nearest(code: _Code, distances: Any, at: Any, least: Any) -> Any:
 def insert(code: _Code, keys: Any, row: Any, key: Any) -> Any:
     """Put a key into a descending row of them, and push out the largest, without a branch to guess."""
     build, kind = code.builder, ir.VectorType(ir.DoubleType(), UNROLL)
-    width, key = cgutils.unpack_tuple(build, keys.shape)[1], code.shuffle(code.broadcast(key), [0] * UNROLL)
+    width, key = code.size(keys, 1), code.shuffle(code.broadcast(key), [0] * UNROLL)
     following = cgutils.alloca_once_value(build, kind(None))
     with cgutils.for_range_slice(build, width.type(0), width, width.type(UNROLL)) as (back, _):
         address = code.address(keys, row, build.sub(code.plus(width, -UNROLL), back))
