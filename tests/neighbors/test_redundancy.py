@@ -77,7 +77,7 @@ def test_one_row_stands_for_each_subject(case, shuffled, device):
 
 SERIES = {
     "autoregressive": (lambda: autoregressive(3000, 8, 0.9), 8),
-    "smoothed": (lambda: gaussian_filter1d(noise(10_000, 8), 10, axis=0), 8),
+    "smoothed": (lambda: gaussian_filter1d(noise(5000, 8), 10, axis=0), 8),
     "Lorenz": (lambda: lorenz(10_000, 0.002), 2),
     "short clips": (lambda: np.concatenate([autoregressive(20, 6, 0.97, seed) for seed in range(200)]), 6),
     "one clip among independent rows": (
@@ -125,7 +125,22 @@ UNTOUCHED = {
 @pytest.mark.parametrize("case", UNTOUCHED)
 def test_curves_sorted_rows_and_clusters_are_left_alone(case, device):
     found = find_neighborhood(UNTOUCHED[case], 2, device=device)
-    assert (int(found.n_duplicates), found.notes) == (0, [])
+    assert found.n_duplicates == 0
+    # Uneven turns that lie close are what a short recording of an oscillation looks like too.
+    assert not found.notes or case in ("a spiral in order", "a coil sampled at random and sorted")
+
+
+def test_a_recording_too_short_to_thin_says_so(device):
+    found = find_neighborhood(autoregressive(600, 30, 0.8), 2, device=device)
+    assert found.n_duplicates == 0
+    assert "too few are independent" in found.notes[0]
+
+
+def test_shuffled_frames_are_thinned(device):
+    X = np.random.default_rng(0).permutation(gaussian_filter1d(noise(3000, 8), 5, axis=0))
+    found = find_neighborhood(X, 2, device=device)
+    assert topics(found) == ["Row order"]
+    assert two_nn(found) == pytest.approx(8, rel=0.2)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12), st.integers(8, 400), st.booleans())

@@ -234,11 +234,13 @@ def queue_after_training(rank, group):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.PReLU(init=1), layer))
     for batch in normal(3, 20, 5, seed=rank):
         model(batch).backward()
-    return layer.state_dict()["queue.points"].numpy()
+    overflowed = DimensionLoss(2)(normal(20, 5) / rank, process_group=group)
+    return layer.state_dict()["queue.points"].numpy(), float(overflowed)
 
 
-def test_each_rank_keeps_its_own_queue(run_ranks):
-    for rank, points in enumerate(run_ranks(queue_after_training, 2)):
+def test_each_rank_keeps_its_own_queue_and_all_see_an_overflow(run_ranks):
+    for rank, (points, overflowed) in enumerate(run_ranks(queue_after_training, 2)):
+        assert math.isnan(overflowed)
         torch.testing.assert_close(torch.as_tensor(points), normal(3, 20, 5, seed=rank).flip(0).flatten(0, 1))
 
 

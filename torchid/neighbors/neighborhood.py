@@ -15,6 +15,7 @@ from torchid.neighbors.redundancy.frames import merge_frames
 from torchid.neighbors.redundancy.groups import first_of_small_groups, group_numbers, separate_large_groups
 from torchid.neighbors.redundancy.lists import NeighborLists, joined
 from torchid.neighbors.redundancy.merging import merge_equal, merge_near, representatives, without_identical
+from torchid.neighbors.redundancy.screen import first_width, screen
 from torchid.neighbors.space import Space
 from torchid.sampling import make_generator
 
@@ -23,9 +24,12 @@ _NOTES = {
     "stated": "Groups: {} rows were merged into another row of their group.",
     "near": "Repeats: {} rows lie far nearer to another than chance allows, as repeated measurements, views "
     "and paraphrases do, and were merged into it.",
-    "frames": "Row order: successive rows are each other's neighbours, as frames in time are, so {} rows "
-    "were merged into others.",
+    "frames": "Row order: rows follow one another closely, as frames in time do, so {} were merged.",
 }
+_SHORT_RECORDING = (
+    "Row order: rows follow one another closely, but too few are independent to thin them. "
+    "The dimension is that of the path that they trace, and may be far below that of the process."
+)
 
 
 class TooFewPointsError(ValueError):
@@ -139,7 +143,7 @@ def find_neighborhood(
     source, cloud = open_cloud(X, metric, period, mask, device, "auto", process_group)
     n_clouds, n_rows, _ = cloud.points.shape
     n_input = count_points(cloud)
-    _check_enough(n_input, n_input, min_k or k)
+    fewest = _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
     found = None
     # Neighbours within one shard are not those among all the ranks' points, nor the other way round.
@@ -154,13 +158,15 @@ def find_neighborhood(
         found = cloud.space.to_lengths(lengths), indices.clamp_min(0)
 
     merged, n_points, given = dict.fromkeys(_NOTES, 0), n_input, cloud.mask
+    counted = given
 
     def tally(reason: str, left: Cloud) -> None:
-        nonlocal n_points
-        if left.mask is not None:
+        nonlocal n_points, counted, fewest
+        if left.mask is not counted:
+            counted = left.mask
             before, n_points = n_points, count_points(left)
             merged[reason] += int((before - n_points).sum())
-            _check_enough(n_points, n_input, min_k or k)
+            fewest = _check_enough(n_points, n_input, min_k or k)
 
     everyone = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1)
     original = everyone + cloud.offset
@@ -179,24 +185,28 @@ def find_neighborhood(
         found = None
 
     sample = _sample(cloud, max_queries, generator) if sampled and found is None else None
-    lists = NeighborLists(cloud, *(found or cloud.neighbors(width, sample)), sample)
-    steps = [("equal", merge_equal)] + merge_repeats * [("near", merge_near), ("frames", merge_frames)]
-    for reason, step in steps:
-        step(lists)
-        tally(reason, lists.cloud)
-    n_eligible = n_points
+    width = first_width(cloud, k) if merge_repeats else width
+    lists, too_short = NeighborLists(cloud, *(found or cloud.neighbors(width, sample)), sample), False
+    signs = screen(lists) if merge_repeats else None
+    if signs is None or signs.equal:
+        merge_equal(lists)
+        tally("equal", lists.cloud)
+    if signs is not None:
+        signs = merge_near(lists, screen(lists) if signs.equal else signs)
+        tally("near", lists.cloud)
+        too_short = (signs.frames or signs.repeats) and merge_frames(lists, signs.suspicion > 0)
+        tally("frames", lists.cloud)
     if groups is not None:
         largest = separate_large_groups(lists, numbers)
         tally("stated", lists.cloud)
-        n_eligible = n_points - largest + 1
-        _check_enough(n_eligible, n_input, min_k or k, "distinct, if the largest group counts as one")
+        kind = "distinct, if the largest group counts as one"
+        fewest = _check_enough(n_points - largest + 1, n_input, min_k or k, kind)
 
-    cloud, k = lists.cloud, min(k, int(n_eligible.min()) - 1)
+    cloud, k = lists.cloud, min(k, fewest - 1)
     if sampled and lists.sample is None:
         lists.narrow(_sample(cloud, max_queries, generator))
-    lists.current(k)
-    rows = everyone if lists.sample is None else lists.sample
-    valid = cloud.present(rows)
+    lists.refresh(k)
+    rows, valid = lists.rows, cloud.present(lists.rows)
     if cloud.is_graph:
         k = known_neighbors(lists.lengths[..., :k], ~valid[..., None], min(min_k or k, k))
     lengths, indices = lists.lengths[..., :k], lists.indices[..., :k]
@@ -226,7 +236,8 @@ def find_neighborhood(
         kept,
         shaped(n_points),
         shaped(n_input - n_points),
-        [_NOTES[reason].format(f"{n:,} of {int(n_input.sum()):,}") for reason, n in merged.items() if n],
+        [_NOTES[reason].format(f"{n:,} of {int(n_input.sum()):,}") for reason, n in merged.items() if n]
+        + bool(too_short) * [_SHORT_RECORDING],
         process_group,
         (cloud.restricted(cloud.mask), original, given),
     )
@@ -238,7 +249,7 @@ def _places(cloud: Cloud) -> Tensor:
     return (joined(cloud, cloud.mask)[0].cumsum(0) - 1).clamp_min(0)
 
 
-def _check_enough(n_points: Tensor, n_input: Tensor, k: int, kind: str = "distinct") -> None:
+def _check_enough(n_points: Tensor, n_input: Tensor, k: int, kind: str = "distinct") -> int:
     fewest = int(n_points.min())
     if fewest <= k:
         cloud = int(n_points.argmin())
@@ -250,6 +261,7 @@ def _check_enough(n_points: Tensor, n_input: Tensor, k: int, kind: str = "distin
         )
         error.short = n_points <= k
         raise error
+    return fewest
 
 
 def _check_space(known: Neighbors, metric: str, period: ArrayLike | None) -> None:

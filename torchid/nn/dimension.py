@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchid.dimension.ratios import masked_mean, ratio_statistic
-from torchid.distributed import Group, first_row, gather_rows, raise_on_all_ranks, world_size
+from torchid.distributed import Group, all_reduce_sum, first_row, gather_rows, raise_on_all_ranks, world_size
 from torchid.inputs import as_mask, check_choice, check_count, check_number, check_points, float_type
 from torchid.memory import check_memory
 from torchid.nn.distances import distinct_distances
@@ -306,7 +306,7 @@ class DimensionLoss(nn.Module):
         finite = Z.detach().abs().amax(-1).isfinite()
         intact = finite.all() if reference is None else finite.all() & reference.isfinite().all()
         # A gradient scaler looks at the gradients, not at the loss.
-        overflow = Z.mean() * torch.where(intact, 0.0, math.nan) if Z.numel() else 0.0
+        overflow = Z.sum() * torch.where(all_reduce_sum((~intact).long(), process_group) > 0, math.nan, 0.0)
         Z, mask = Z.where(finite[..., None], 0), finite if mask is None else finite & mask
         reference = None if reference is None else reference.nan_to_num(0.0, 0.0, 0.0)
         ratios, _ = self.dimension._ratios(Z, mask, reference, process_group, strict=False)

@@ -15,6 +15,7 @@ from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.redundancy.lists import NeighborLists
 from torchid.neighbors.redundancy.merging import merge_equal, merge_near, representatives, without_identical
 from torchid.neighbors.redundancy.repeats import EVIDENCE, MOST_REPEATS, WIDTH, group_evidence
+from torchid.neighbors.redundancy.screen import first_width, screen
 
 # Repeats count fully as one point from this gap on, and hardly at all as it closes.
 _FULL_GAP = 2.0
@@ -38,17 +39,19 @@ def blend(cloud: Cloud, k: int, n_rows: int) -> Blend:
     """Enough neighbours of a cloud's first ``n_rows`` to make up a mass of ``k``."""
     given, (cloud, original) = cloud.mask, without_identical(cloud)
     sample = None if n_rows == cloud.size else torch.arange(n_rows, device=cloud.device)[None]
-    lists = NeighborLists(cloud, *cloud.neighbors(k, sample), sample)
-    merge_equal(lists)
-    suspicion = merge_near(lists, crowds_only=True)
+    lists = NeighborLists(cloud, *cloud.neighbors(max(k, first_width(cloud, k)), sample), sample)
+    if (signs := screen(lists)).equal:
+        merge_equal(lists)
+        signs = screen(lists)
+    signs = merge_near(lists, signs, crowds_only=True)
     weights, mates = torch.ones_like(original, dtype=torch.float64), None
-    if bool(suspicion.any()):
+    if signs.repeats:
         lists.complete(WIDTH)
         _, valid, lengths, indices = lists.current(WIDTH)
         evidence, gaps = group_evidence(lengths, indices, valid)
         sure = (2 * evidence / EVIDENCE - 1).clamp(0, 1) * (gaps / math.log(_FULL_GAP)).clamp_max(1)
         # As in the estimators, the smallest group that a row is in counts first.
-        unclaimed = pad(1 - sure * suspicion[:, None, None], (1, 0), value=1).cumprod(-1)
+        unclaimed = pad(1 - sure * signs.suspicion[:, None, None], (1, 0), value=1).cumprod(-1)
         if bool((unclaimed < 1).any()):
             mates = unclaimed[..., :-1] - unclaimed[..., -1:]
             weights = 1 / (1 + mates.sum(-1))

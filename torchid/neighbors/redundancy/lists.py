@@ -19,7 +19,8 @@ def joined(cloud: Cloud, values: Tensor) -> Tensor:
 class NeighborLists:
     """The ``(batch, rows, k)`` lengths and indices of this rank's rows, or of a ``sample`` of them.
 
-    The methods take and return the rows of all ranks, so that every rank reaches the same decisions.
+    The first ``exact`` of each row hold for the present mask. The methods take and return the rows of all
+    ranks, so that every rank reaches the same decisions.
     """
 
     def __init__(self, cloud: Cloud, lengths: Tensor, indices: Tensor, sample: Tensor | None = None) -> None:
@@ -35,20 +36,23 @@ class NeighborLists:
         """``(batch, points)``, false on masked rows."""
         return self.joined(self.cloud.present(self.everyone))
 
-    def current(self, k: int) -> tuple[Tensor, ...]:
-        """The listed rows, which of them are not masked, and their ``k`` lengths and indices."""
+    @property
+    def rows(self) -> Tensor:
+        """This rank's listed ``(batch, rows)``."""
+        return self.everyone if self.sample is None else self.sample
+
+    def refresh(self, k: int) -> None:
+        """Make the first ``k`` neighbours of the listed rows exact."""
         if k > self.exact and self.sample is not None:
             (self.lengths, self.indices), self.exact = self.cloud.neighbors(k, self.sample), k
         elif k > self.exact:
             self.complete(k)
-        rows = self.everyone if self.sample is None else self.sample
-        values = (
-            rows + self.cloud.offset,
-            self.cloud.present(rows),
-            self.lengths[..., :k],
-            self.indices[..., :k],
-        )
-        return tuple(map(self.joined, values))
+
+    def current(self, k: int) -> tuple[Tensor, ...]:
+        """The listed rows, which of them are not masked, and their ``k`` lengths and indices."""
+        self.refresh(k)
+        values = self.rows + self.cloud.offset, self.cloud.present(self.rows)
+        return tuple(map(self.joined, (*values, self.lengths[..., :k], self.indices[..., :k])))
 
     def complete(self, k: int, spare: int = 0) -> None:
         """List ``k`` neighbours of every row, and some ``spare`` ones where that takes a search."""

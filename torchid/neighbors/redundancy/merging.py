@@ -5,10 +5,11 @@ from torch import Tensor
 
 from torchid.distributed import all_reduce_sum, gather_objects
 from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.redundancy.crowds import crowd_radius
 from torchid.neighbors.redundancy.identical import identical_rows, worth_hashing
 from torchid.neighbors.redundancy.lists import NeighborLists, joined
-from torchid.neighbors.redundancy.probes import probe
 from torchid.neighbors.redundancy.repeats import EVIDENCE, EXCESS, WIDTH, gaps, pooled_evidence, repeated_rows
+from torchid.neighbors.redundancy.screen import Signs, screen
 from torchid.numerics import flagged_rows, take_rows
 
 # Up to this many rows for each sampled one, all are searched for repeats. Beyond, only if more than this
@@ -55,35 +56,35 @@ def _later_within(lists: NeighborLists, radius: Tensor | float) -> Tensor:
 
 def merge_equal(lists: NeighborLists) -> None:
     """Mask the rows at distance 0 from an earlier one, which hashing can't see in every space."""
-    _, valid, lengths, _ = lists.current(2)
-    while bool((valid & (lengths[..., 0] == 0)).any()) and lists.drop(_later_within(lists, 0)):
-        _, valid, lengths, _ = lists.current(2)
-
-
-def merge_near(lists: NeighborLists, crowds_only: bool = False) -> Tensor:
-    """Mask repeats, and repeats of what is left, until there are none.
-
-    Returns the last suspicion of `probe`, for those that merge ``crowds_only`` and go on by themselves.
-    """
     while True:
-        suspicion, radius = probe(lists)
-        suspect, crowded = suspicion > 0, bool(radius.any())
-        if not crowded and (crowds_only or not bool(suspect.any())):
-            return suspicion
-        if not crowds_only and _harmless(lists, radius):
-            return suspicion
-        if crowded:
+        _, valid, lengths, _ = lists.current(1)
+        if not bool((valid & (lengths[..., 0] == 0)).any()) or not lists.drop(_later_within(lists, 0)):
+            return
+
+
+def merge_near(lists: NeighborLists, signs: Signs, crowds_only: bool = False) -> Signs:
+    """Mask crowds and repeats, and repeats of what is left, until there are none. Returns the last screen."""
+    while True:
+        radius = crowd_radius(lists, signs.tightest) if signs.crowds else None
+        radius = radius if radius is not None and bool(radius.any()) else None
+        if radius is None and (crowds_only or not signs.repeats):
+            return signs
+        if not crowds_only and _harmless(lists, 0 if radius is None else radius):
+            return signs
+        if radius is not None:
             dropped = _later_within(lists, radius[..., None])
         else:
+            suspect = signs.suspicion > 0
             some, dropped = lists.of_clouds(suspect), torch.zeros_like(lists.present())
             some.complete(WIDTH, WIDTH // 2)
             _, valid, lengths, indices = some.current(WIDTH)
             dropped[suspect] = repeated_rows(lengths, indices, valid)
         if not lists.drop(dropped):
-            return suspicion
+            return signs
+        signs = screen(lists)
 
 
-def _harmless(lists: NeighborLists, radius: Tensor) -> bool:
+def _harmless(lists: NeighborLists, radius: Tensor | float) -> bool:
     """Whether a small sample of many rows holds few repeats. If so, those leave the sample."""
     if lists.sample is None or lists.cloud.size <= _AFFORDABLE * lists.joined(lists.sample).shape[1]:
         return False

@@ -20,11 +20,17 @@ _BEYOND, _NEXT = 32, 6
 WIDTH = MOST_REPEATS + _BEYOND + 1
 """The neighbours that the test reads."""
 # Higher readings come from ties and noise, and would make a gap of a few percent look wide.
-_HIGHEST_DIMENSION = 40
+HIGHEST_DIMENSION = 40
+# The log of the widest gap that curvature may explain. Half way to that of copies, it starts to suggest them.
+_BENT = math.log(COPY_GAP) / 2
+# Log lengths this close are tied, and chance ties up to this many.
+_TIE, _FEW_TIES = 1e-6, 2
 # Groups must be this many times as common as chance makes them, since real densities are not locally even.
-EXCESS = 4
+EXCESS = 1.5
 EVIDENCE = 10.0
 """Minus the log of the chance of so many groups of one size, at which they are taken for repeats."""
+# Part of that is a margin for uneven densities, which a gap as wide as that of copies does not need.
+_COPY_CREDIT = 6
 # Minus the log of the number of such gaps that chance gives, over which one comes to be plainly no chance.
 _PLAIN = (2, 6)
 # Fewer groups than this are the data's clusters, unless they are copies.
@@ -56,12 +62,13 @@ def gaps(lengths: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     # Outliers that lie together are far from the rest, yet no nearer to each other than rows usually are.
     usual = quantile(logs.nan_to_num(posinf=-math.inf).amax(-1), valid, 0.5)[..., None]
     widths = (logs[..., 1 : m + 1].minimum(usual) - logs[..., :m]).where(known[..., :m] & valid[..., None], 0)
-    # In discrete data the gap ends in a shell of many points, not in one.
-    shell = torch.searchsorted(logs, logs[..., 1 : m + 1] + 1e-6) - ranks[:m]
-    scale, ties = beyond.maximum(around).clamp_min(1 / _HIGHEST_DIMENSION), shell.clamp_min(1).log()
-    excess = ranks[:m] * (widths / scale - ties).clamp_min(0)
-    # Whatever gaps lie further out, nothing is thinner than a line.
-    return widths, (n_beyond * (excess / n_beyond).log1p()).maximum(ranks[:m] * (widths - ties))
+    # A curved manifold comes back near itself, so up to a point it may be a dimension thinner than beyond.
+    excess = widths / beyond.maximum(around).clamp_min(1 / HIGHEST_DIMENSION) - widths.clamp_max(_BENT)
+    # In discrete data a gap ends in a shell of tied points, which show no dimension.
+    shell = (torch.searchsorted(logs, logs[..., 1 : m + 1] + _TIE) - ranks[:m]).clamp_min(1)
+    excess = ranks[:m] * excess.clamp_min(0) * (shell <= _FEW_TIES)
+    # Whatever lies further out, nothing is thinner than a line.
+    return widths, (n_beyond * (excess / n_beyond).log1p()).maximum(ranks[:m] * (widths - shell.log()))
 
 
 def pooled_evidence(surprise: Tensor, n_rows: Tensor, excess: float, size: Tensor | int = 1) -> Tensor:
@@ -73,7 +80,9 @@ def pooled_evidence(surprise: Tensor, n_rows: Tensor, excess: float, size: Tenso
     ordered, order = surprise.sort(1, descending=True)
     n_rows = n_rows[:, None, None]
     # Copies that no chance explains would otherwise vouch for every pair that chance does.
-    plain = ((ordered - (excess * n_rows).log() - _PLAIN[0]) / (_PLAIN[1] - _PLAIN[0])).clamp(0, 1)
+    plain = ((ordered - (excess * n_rows.clamp_min(1)).log() - _PLAIN[0]) / (_PLAIN[1] - _PLAIN[0])).clamp(
+        0, 1
+    )
     aside = plain.cumsum(1) * (1 - plain)
     found = torch.arange(1, surprise.shape[1] + 1, device=surprise.device)[:, None] - aside
     log_ratio = ((found / (excess * (n_rows - aside).clamp_min(1))).log() + ordered).clamp_min(0)
@@ -101,9 +110,10 @@ def group_evidence(lengths: Tensor, indices: Tensor, valid: Tensor) -> tuple[Ten
     m, n_rows = torch.arange(1, MOST_REPEATS + 1, device=own.device), valid.sum(1)
     isolation = m * (2 + (-surprise / m).exp()).log() - (m + 1).log()
     surprise = surprise + isolation * surprise.clamp_max(1)
-    copies = (2 * widths / math.log(COPY_GAP) - 1).clamp(0, 1)
+    copies = (widths / _BENT - 1).clamp(0, 1)
     plausible = copies.where(n_rows[:, None, None] < _FEWEST_GROUPS * (m + 1), 1)
-    return pooled_evidence(surprise * plausible, n_rows, EXCESS, m + 1), widths.clamp_min(0)
+    evidence = pooled_evidence(surprise * plausible, n_rows, EXCESS, m + 1)
+    return evidence + _COPY_CREDIT * copies, widths.clamp_min(0)
 
 
 def repeated_rows(lengths: Tensor, indices: Tensor, valid: Tensor) -> Tensor:
