@@ -88,6 +88,17 @@ def test_any_number_of_threads_gives_the_same_result(backend, monkeypatch):
 
 
 @COMPILED
+def test_queries_are_taken_within_the_budget(backend):
+    points, queries = (torch.tensor(curved(n, 4, 12))[None] for n in (200, 500))
+    whole = torchid.knn(points, 5, queries=queries).indices
+    with torchid.memory_budget(2**16):
+        parts = list(Compiled(points, Space()).propose(queries, 8, 6))
+    assert len(parts) > 4
+    assert [row for part in parts for row in range(500)[part.rows]] == list(range(500))
+    assert torch.equal(torch.cat([part.indices for part in parts], 1)[..., :5], whole)
+
+
+@COMPILED
 def test_subnormal_numbers_may_be_read_as_zero(backend):
     X = np.repeat(gaussian(100), 3, 0)
     torch.set_flush_denormal(True)

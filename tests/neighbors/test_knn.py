@@ -230,8 +230,9 @@ def test_any_chunk_size_gives_identical_results(X, budget, device):
     np.testing.assert_array_equal(chunked.indices, whole.indices)
 
 
-@pytest.mark.parametrize("precision", ["high", "medium"])
-def test_reduced_matmul_precision_and_autocast(precision, device):
+@pytest.mark.parametrize("backend", ["auto", "compiled scan"], indirect=True)
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_reduced_matmul_precision_and_autocast(backend, precision, device):
     X = torch.tensor(np.r_[W[:500], W[500:] + 3], device=device)
     torch.set_float32_matmul_precision(precision)
     try:

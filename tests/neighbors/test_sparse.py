@@ -75,6 +75,16 @@ def test_rows_too_many_to_be_dense_are_searched_as_they_are():
     assert (found.points != X).nnz == 0
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_codes_with_many_copies_tie_in_index_order(dense, monkeypatch):
+    monkeypatch.setattr("torchid.neighbors.sparse._COMPILED_POINTS", 0)
+    labels, mask = np.random.default_rng(0).zipf(1.5, 900) % 200, np.arange(900) % 9 > 0
+    X = 0.1 * np.eye(200)[labels]
+    found = torchid.knn(X if dense else scipy.sparse.csr_array(X), 4, mask=mask)
+    apart = np.where(mask & ~np.eye(900, dtype=bool), labels != labels[:, None], 2)
+    np.testing.assert_array_equal(found.indices[mask], apart.argsort(kind="stable")[mask, :4])
+
+
 def test_masked_sparse_rows_may_hold_nan(device):
     X, mask = text(300, 500, 8), np.arange(300) % 3 > 0
     X.data[0] = np.nan

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchid.inputs import float_type
 from torchid.memory import budget, chunks
+from torchid.neighbors.redundancy.identical import identical_rows
 from torchid.neighbors.select import first_columns, keep_nearest
 from torchid.neighbors.space import Space, round_last_bits
 from torchid.sparse import SparseRows, row_keys
@@ -25,6 +26,8 @@ _DENSE_ROWS, _FEW_FEATURES = 0.05, 128
 _USUAL_K, _LARGEST_BLOCK = 10, 64
 # Queries in a tile: enough to pay for reading the common columns.
 _FEWEST_ROWS = 64
+# Codes take at most this many values.
+_FEW_VALUES = 8
 _FAR = 1e300
 _HOST = torch.device("cpu")
 
@@ -38,13 +41,13 @@ def suits_sparse_index(points: Tensor, space: Space) -> bool:
         return False
     if isinstance(points, SparseRows):
         return points.tocsr().nnz < _DENSE_ROWS * points.numel()
-    few = points[0, :: max(1, points.shape[1] // 8)].double()
-    codes = int(few.count_nonzero()) < _DENSE_ROWS * few.numel() and torch.equal(few, few.round())
-    return (
-        codes
-        and points.nbytes <= budget(_HOST)
-        and int(points.bool().count_nonzero()) < _DENSE_ROWS * points.numel()
-    )
+
+    def mostly_zero(rows: Tensor) -> bool:
+        return int(rows.bool().count_nonzero()) < _DENSE_ROWS * rows.numel()
+
+    few = points[0, :: max(1, points.shape[1] // (2 * _FEW_VALUES))].double()
+    codes = mostly_zero(few) and len(few[few != 0].unique()) <= _FEW_VALUES
+    return codes and points.nbytes <= budget(_HOST) and mostly_zero(points)
 
 
 class SparseIndex:
@@ -54,7 +57,7 @@ class SparseIndex:
     """
 
     def __init__(self, points: Tensor, mask: Tensor | None, space: Space) -> None:
-        self._source, self._space, self._matrix = points, space, _as_csr(points)
+        self._source, self._mask, self._space, self._matrix = points, mask, space, _as_csr(points)
         (n_points, n_features), largest = (
             self._matrix.shape,
             np.abs(self._matrix.data, dtype=float).max(initial=0),
@@ -105,8 +108,25 @@ class SparseIndex:
     def _keys(self) -> Tensor:
         return row_keys(SparseRows(self._matrix)).flatten()
 
+    def _first_copies(self, count: int) -> Tensor:
+        """The rows that are not masked and have fewer than ``count`` copies before them."""
+        mask = (
+            torch.ones(1, len(self._keys), dtype=torch.bool, device=_HOST)
+            if self._mask is None
+            else self._mask.cpu()
+        )
+        early = (identical_rows(self._keys.view(1, -1, 1), mask)[1] < count) & mask
+        return early[0].nonzero()[:, 0]
+
     def nearest(self, queries: Tensor, k: int, own: Tensor) -> tuple[Tensor, Tensor]:
         """``(1, queries, k)`` lengths and indices, as `Index.nearest` gives them."""
+        if self._compiled and 0 < 2 * len(kept := self._first_copies(k + 1)) <= len(self._keys):
+            # Ties go to the lower index, so no row needs the later copies of a point.
+            places = torch.full((len(self._keys) + 1,), -1, device=_HOST)
+            places[kept] = torch.arange(len(kept), device=_HOST)
+            fewer = SparseIndex(SparseRows(self._matrix[kept.numpy()])[None], None, self._space)
+            lengths, indices = fewer.nearest(queries, k, places[own.cpu()])
+            return lengths, kept[indices]
         asking, (dense, rare, norms), n_points = self._points, self._parts, self._points.shape[0]
         if queries is not self._source:
             asking = self._prepared(_as_csr(queries))
@@ -131,7 +151,7 @@ class SparseIndex:
         self._measure_cancelled(squares, indices, torch.arange(len(own), device=_HOST), norms, asking, own)
         lengths = round_last_bits(squares.sqrt()).masked_fill_(squares > _FAR / 2, math.inf)
         if self._space.metric != "cosine":
-            lengths = (lengths * self._unit).to(float_type(self._source.dtype))
+            lengths = (lengths * self._unit).to(float_type(queries.dtype))
         return keep_nearest(lengths[None], indices[None].clamp_max_(n_points - 1), k)
 
     def _multiply(self, dense: Tensor, rare: scipy.sparse.csr_array, ends: np.ndarray, out: Tensor) -> None:

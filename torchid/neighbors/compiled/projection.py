@@ -42,6 +42,7 @@ def _stage_cost(width: int) -> float:
     return (width + 8) / 23
 
 
+@torch.autocast("cpu", enabled=False)
 def plan_screen(points: Tensor, count: int, n_pairs: float) -> ScreenPlan:
     """The cheapest screen of centred ``(points, features)``, judged by what passes for some probes."""
     n_points, n_features = points.shape
@@ -113,6 +114,7 @@ class Projected(NamedTuple):
     error: float
 
     @classmethod
+    @torch.autocast("cpu", enabled=False)
     def of(cls, rows: Tensor, axes: Tensor | None) -> "Projected":
         if axes is None:
             return cls(rows, None, rows, 0.0)

@@ -53,19 +53,27 @@ class Compiled(Proposer):
         return placed
 
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        own, order = queries is self._points, self._space.order
-        asking = None if own else self._place(self._space.unroll(queries)[0]).clamp_(-_BOX, _BOX)
-        with torch.autocast("cpu", enabled=False):
-            self._search = self._search or self._cheaper(count, None if own else queries.shape[1])
-            indices, worst = self._search(asking, count - own)
+        own = queries is self._points
+        self._search = search = self._search or self._cheaper(count, None if own else queries.shape[1])
+        # The points' own search is one piece, since each product serves two of them.
+        n_queries = queries.shape[1]
+        for rows in (
+            [slice(0, n_queries)] if own else chunks(n_queries, 32 * count, queries.device, least=n_queries)
+        ):
+            asking = None if own else self._place(self._space.unroll(queries[0, rows])).clamp_(-_BOX, _BOX)
+            indices, worst = search(asking, count - own)
+            floor = self._floor(worst, self._placed if asking is None else asking)
+            for part in chunks(len(floor), 8 * count, floor.device):
+                named = slice(rows.start + part.start, rows.start + part.stop)
+                yield Proposal(named, indices[None, part], floor[None, part], clean=own)
+
+    def _floor(self, worst: Tensor, rows: Tensor) -> Tensor:
+        """The least true length that the kernels could have measured as ``worst`` from these placed rows."""
+        order = self._space.order
         # The sum errs, placing the rows rounded them, and tiny squares underflow.
-        least = 1e-18 + self._space.unrolling_error * self._scale
-        rows = self._placed if asking is None else asking
         floor = (worst if order == 1 else worst.sqrt_()).mul_(1 - (rows.shape[1] + 8) * EPS / order)
-        floor.sub_(torch.linalg.vector_norm(rows, order, dim=1), alpha=2.1 * EPS).sub_(least).clamp_min_(0)
-        floor = floor.double().div_(self._scale)
-        for part in chunks(len(rows), 8 * count, rows.device):
-            yield Proposal(part, indices[None, part], floor[None, part], clean=own)
+        floor.sub_(torch.linalg.vector_norm(rows, order, dim=1), alpha=2.1 * EPS).sub_(1e-18)
+        return floor.double().div_(self._scale).sub_(self._space.unrolling_error).clamp_min_(0)
 
     def _cheaper(self, count: int, n_queries: int | None) -> BoxTree | IntegerScan:
         (n_points, n_features), manhattan = self._placed.shape, self._space.order == 1
