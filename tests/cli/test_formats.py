@@ -88,7 +88,7 @@ WRITERS = {
     ),
     "records.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "vectors.jsonl.gz": lambda path: VECTORS.to_json(path, orient="records", lines=True),
-    "vectors.csv": lambda path: VECTORS.to_csv(path),
+    "vectors.csv": lambda path: VECTORS.to_csv(path, index=False),
     "a.csv.zip": lambda path: FRAME.to_csv(path),
 }
 

@@ -51,6 +51,7 @@ SAME = {
     "windows": CLEAN.replace("\n", "\r\n"),
     "title": "Plants of 2024\n\n" + CLEAN,
     "padded title": "Plants,,,\nYear,2024,,\n,,,\n" + CLEAN,
+    "title in brackets": "[2024] plants\n" + CLEAN,
     "title of two lines": '"Plants\nof 2024",,,\n' + CLEAN,
     "units": "".join([LINES[0], "cm,cm,g,\n", *LINES[1:]]),
     "empty rows": "".join(["\n", *LINES[:9], "\n,,,\n", *LINES[9:], ",,,\n\n"]),
@@ -236,6 +237,14 @@ def test_plumed_is_read_without_its_time_and_with_its_periods(parse):
     assert (table.columns, list(table.unused), table.periods) == (FEATURES, ["time"], {"width": 2 * np.pi})
     with pytest.raises(ValueError, match="different columns"):
         parse("".join([header, *lines, "#! FIELDS time a b c\n", *lines]), "COLVAR")
+
+
+def test_gromacs_is_read_without_its_time(parse):
+    table = parse(
+        '# gmx\n@ title "a b"\n' + "".join(f"{i / 2} {a} {b} {c}\n" for i, (a, b, c) in enumerate(VALUES)),
+        "a.xvg",
+    )
+    np.testing.assert_allclose(table.values, VALUES)
 
 
 @pytest.mark.parametrize("transpose", [False, True])

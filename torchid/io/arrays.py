@@ -86,6 +86,7 @@ def from_arrays(arrays: Mapping[Any, Any], options: ReadOptions, hidden: str = "
     """One matrix of a collection, with the vectors and lists that have a value for each of its points."""
     named = dict(_leaves(arrays, hidden))
     matrices = [name for name, item in named.items() if getattr(item, "ndim", 1) > 1] or list(named)
+    matrices += [options.key] if options.key in named and options.key not in matrices else []
     key = options.choose(matrices, ["X"] if "X" in matrices else matrices, "array")
     values = _numpy(named[key])
     length = values.shape[-1:] if options.transpose else values.shape[:1]

@@ -21,7 +21,7 @@ _CLOCK = re.compile(
     r"(time|step|frame|it|iter|iteration|epoch|time_?(step|stamp))([ _]?[(\[].*|_[munpf]?s)?", re.I
 )
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I)
-_COUNTER, _GROUPS = "a row counter or identifier", "the groups"
+COUNTER, _GROUPS = "a row counter or identifier", "the groups"
 # A clock advances by one step in at least this share of the rows, so its runs average five rows or more.
 _REGULAR_SHARE = 0.8
 
@@ -129,7 +129,7 @@ def _assemble(
         raise ValueError(f"No numeric column is left to analyse, of {listing(columns)}.")
     described = {name: column for name, column in cells.items() if name not in position or name in unused}
     for name in (
-        name for name, why in unused.items() if why in (_COUNTER, _GROUPS, "the labels") and name not in cells
+        name for name, why in unused.items() if why in (COUNTER, _GROUPS, "the labels") and name not in cells
     ):
         column = values[:, [position[name]]]
         described[name] = pd.Series((column.toarray() if scipy.sparse.issparse(column) else column).ravel())
@@ -139,13 +139,14 @@ def _assemble(
 
     def naming(name: str) -> bool:
         words = unused.get(name, "text") == "text" and annotations[name].dtype.kind != "f"
-        spare = name != label and not LABEL_NAME.fullmatch(name) and (words or unused.get(name) == _COUNTER)
+        spare = name != label and not LABEL_NAME.fullmatch(name) and (words or unused.get(name) == COUNTER)
         return spare and annotations[name].nunique() > len(rows) / 2
 
+    def numbered(name: str) -> bool:
+        return annotations[name].dtype.kind != "O" or str(annotations[name].iloc[0]).isdecimal()
+
     # Words name a point better than its number does.
-    names = next(
-        filter(naming, sorted(annotations, key=lambda name: annotations[name].dtype.kind != "O")), None
-    )
+    names = next(filter(naming, sorted(annotations, key=numbered)), None)
     if names is not None and unused.get(names) == "text":
         unused[names] = "row names"
     return Table(
@@ -216,7 +217,7 @@ def _transposed(
 def _counter_roles(values: np.ndarray, columns: list[str], unused: dict[str, str]) -> dict[str, str]:
     """The counters, unless nothing else would be left."""
     counters = [name for name in _counters(values, columns) if name not in unused]
-    return dict.fromkeys(counters, _COUNTER) if len(counters) + len(unused) < len(columns) else {}
+    return dict.fromkeys(counters, COUNTER) if len(counters) + len(unused) < len(columns) else {}
 
 
 def _counters(values: np.ndarray, columns: list[str]) -> list[str]:

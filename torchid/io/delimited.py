@@ -131,7 +131,10 @@ def _layout(rows: Rows, options: ReadOptions) -> tuple[int, list[str], set[int]]
     numbers = {at: {i for i, cell in enumerate(row) if QUANTITY.fullmatch(cell)} for at, row in rows.items()}
     data = [at for at in rows if numbers[at]]
     if not data:
-        raise ValueError("The first rows hold no numbers. If the separator is unusual, give it with --sep.")
+        raise ValueError(
+            "The first rows hold no numbers, so the format is unknown. "
+            "If it is a table, give its separator with --sep."
+        )
     width = Counter(len(rows[at]) for at in reversed(data)).most_common(1)[0][0]
     votes = Counter(i for at in data for i in numbers[at])
     filled = Counter(i for at in data for i, cell in enumerate(rows[at]) if cell not in gaps)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchid.io.cells import as_text
-from torchid.io.columns import LABEL_NAME, distinct_names, find_column
+from torchid.io.columns import COUNTER, LABEL_NAME, distinct_names, find_column
 from torchid.io.table import MAX_CLASSES, Table, count, listing
 
 
@@ -59,7 +59,7 @@ def with_labels(table: Table, label: str | None, groups: str | None) -> Table:
     else:
         others = [name for name in cells if name not in (groups, getattr(table.names, "name", None))]
         named = (name for name in others if LABEL_NAME.fullmatch(name) and _is_classes(cells[name], np.inf))
-        unnamed = (name for name in others if table.unused.get(name) != "not chosen")
+        unnamed = (name for name in others if table.unused.get(name) not in ("not chosen", COUNTER))
         label = next(named, None) or next((x for x in unnamed if _is_classes(cells[x], MAX_CLASSES)), None)
     if label is None:
         return table

@@ -35,7 +35,13 @@ def read_sheet(path: Path, options: ReadOptions) -> pd.DataFrame:
     ending = path.suffix.lower()
     if ending in (".parquet", ".feather"):
         return _with_index(pd.read_parquet(path) if ending == ".parquet" else pd.read_feather(path))
-    text = _sheet_as_text(path, options) if ending in (".xlsx", ".xlsm") else decode(path, options)
+    return headed_cells(
+        _sheet_as_text(path, options) if ending in (".xlsx", ".xlsm") else decode(path, options)
+    )
+
+
+def headed_cells(text: str) -> pd.DataFrame:
+    """The cells, as text, of a plain table whose first row is its header."""
     sep = max(",\t;|", key=text.lstrip().partition("\n")[0].count)
     return _with_index(pd.read_csv(io.StringIO(text), sep=sep, dtype=str, keep_default_na=False))
 
@@ -77,6 +83,10 @@ def _object_as_frame(content: dict[str, Any], options: ReadOptions) -> pd.DataFr
         longest = max(map(len, filled.values()), default=0)
         kept = [name for name, item in filled.items() if len(item) == longest]
         frame = pd.DataFrame({name: filled[name] for name in kept})
+        if len(kept) > longest and not options.transpose:
+            options.notes.append(
+                "The object's keys were read as columns. If they name points, pass --transpose."
+            )
     if others := [name for name in content if name not in kept]:
         options.notes.append(f"Skipped what has no value for each point: {listing(others)}.")
     return frame

@@ -1,4 +1,4 @@
-"""Text files: JSON, PLUMED's and GEO's tables, and delimited text."""
+"""Text files: JSON, the tables of PLUMED, GROMACS and GEO, and delimited text."""
 
 import csv
 import json
@@ -10,19 +10,23 @@ from pathlib import Path
 import pandas as pd
 
 from torchid.io.cells import decode
-from torchid.io.columns import distinct_names, from_frame
+from torchid.io.columns import COUNTER, distinct_names, from_frame
 from torchid.io.delimited import read_delimited
-from torchid.io.records import from_json, from_records
+from torchid.io.records import from_json, from_records, headed_cells
 from torchid.io.table import ReadOptions, Table, count
 
 _GEO_BEGIN, _GEO_END = "!series_matrix_table_begin", "!series_matrix_table_end"
+
+# It opens as JSON does, and its first line ends as JSON's can, unlike a title such as "[2024] results".
+_JSON = re.compile(r'\s*(?=\[\s*[-\d\[{"n]|\{\s*").*?[][{},][ \t]*$', re.M)
+_VECTOR = re.compile(r"\[\s*-?\d[-+\deE., ]*,[-+\deE., ]*]")
 
 
 def read_text(path: Path, options: ReadOptions) -> Table:
     """The content chooses among the kinds of text, since their endings vary and standard input has none."""
     text = decode(path, options)
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if named_json or re.match(r'\s*(\[\s*[-\d\[{"]|\{\s*")', text):
+    if named_json or _JSON.match(text):
         try:
             return from_json(text, options)
         except json.JSONDecodeError as error:
@@ -33,16 +37,18 @@ def read_text(path: Path, options: ReadOptions) -> Table:
         return _geo(text, options)
     if text.startswith("%%MatrixMarket"):
         raise ValueError("The file is in the Matrix Market format. Pass --format mtx.")
-    frame, options = read_delimited(text, options)
-    # pandas writes a column of vectors as text.
-    for i in (
-        i
-        for i, cell in enumerate(frame.iloc[:1].to_numpy().ravel())
-        if re.match(r"\[\s*-?\d.*,.*]$", str(cell))
-    ):
-        frame.isetitem(i, frame.iloc[:, i].map(lambda cell: json.loads(cell) if cell else None))
-        return from_records(frame, options)
-    return from_frame(frame, options)
+    if path.suffix.lower() == ".xvg":
+        table = read_delimited(
+            re.sub(r"^[#@].*", "", text, flags=re.M), replace(options, sep=" ", header=False)
+        )
+        return from_frame(*table, {"1": COUNTER})
+    if re.search(f'"{_VECTOR.pattern}"', "".join(text.split("\n", 2)[1:2])):
+        # pandas writes a column of vectors as text.
+        cells = headed_cells(text).map(
+            lambda cell: json.loads(cell) if _VECTOR.fullmatch(str(cell)) else cell or None
+        )
+        return from_records(cells, options)
+    return from_frame(*read_delimited(text, options))
 
 
 def _plumed(text: str, options: ReadOptions) -> Table:
@@ -57,7 +63,7 @@ def _plumed(text: str, options: ReadOptions) -> Table:
         for end, name, value in re.findall(r"^#! SET (min|max)_(\S+) +(\S+)", text, re.M)
     }
     periods = {name: value - ends["min", name] for (end, name), value in ends.items() if end == "max"}
-    return replace(from_frame(frame, options, {"time": "a row counter or identifier"}), periods=periods)
+    return replace(from_frame(frame, options, {"time": COUNTER}), periods=periods)
 
 
 def _geo(text: str, options: ReadOptions) -> Table:
