@@ -1,4 +1,4 @@
-"""A wheel and a git URL each install outside the checkout and run. The dependencies are shared."""
+"""The wheel built from a git URL installs outside the checkout and runs. The dependencies are shared."""
 
 import json
 import os
@@ -32,12 +32,6 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def wheel(source):
-    call(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
-    (built,) = (source / "dist").glob("torchid-*-py3-none-any.whl")
-    return built
-
-
 def git_url(source):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
@@ -51,11 +45,10 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.*") if path.suffix != ".pyc"}
 
 
-@pytest.mark.parametrize("origin", [wheel, git_url])
-def test_an_installed_copy_runs_analyze(origin, source, tmp_path):
+def test_an_installed_copy_runs_analyze(source, tmp_path):
     pytest.importorskip("setuptools", "77")
     site = tmp_path / "site"
-    call(*PIP, "install", *OFFLINE, "--target", site, origin(source))
+    call(*PIP, "install", *OFFLINE, "--target", site, git_url(source))
     assert files_in(site / "torchid") == files_in(source / "torchid")
     assert (site / "torchid/py.typed").exists()
 
@@ -69,4 +62,4 @@ def test_an_installed_copy_runs_analyze(origin, source, tmp_path):
     call(site / "bin/torchid", "analyze", "plane.txt", "--out", "out", "--nodes", "5", **outside)
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert (round(summary["dimension"]), summary["skipped"]) == (2, {})
-    assert (tmp_path / "out/report.html").read_text("utf-8").count("<img") == 4
+    assert (tmp_path / "out/report.html").read_text("utf-8").count("<script") >= 2

@@ -71,7 +71,7 @@ class LocalEstimator(NeighborEstimator):
         values = self._within_clusters(
             neighborhood.distances.flatten(0, -2), lambda: Patches.of(neighborhood)
         )
-        reference = Reference.of(neighborhood) if neighborhood.valid.ndim == 1 else None
+        reference = Reference._of(neighborhood) if neighborhood.valid.ndim == 1 else None
         return self._pool(neighborhood, values.view(neighborhood.valid.shape), group) | {
             "reference_": reference
         }

@@ -43,7 +43,7 @@ class Reference(Storable):
     k: int
 
     @classmethod
-    def of(cls, neighborhood: Neighborhood) -> "Reference":
+    def _of(cls, neighborhood: Neighborhood) -> "Reference":
         """The reference of one cloud."""
         points, mask = neighborhood.source.detach(), None
         if isinstance(points, SparseRows) or 4 * points.nbytes <= budget(points.device):
