@@ -91,10 +91,8 @@ def test_sweep_never_reads_from_or_leaves_the_device(model, monkeypatch):
     graph = ColouredGraph(
         graph.order.to("meta"), graph.position.to("meta"), graph.neighbors.to("meta"), colours
     )
-    outflow = None if model.weights else torch.empty(5, device="meta")
-    chains = Chains(
-        model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None, outflow
-    )
+    field = None if model.weights else torch.empty(len(graph.order), 5, device="meta")
+    chains = Chains(model, graph, real.statistics.to("meta"), real.labels().to("meta"), [5] * 4, None, field)
     with Calls() as calls:
         chains.sweep()
     assert calls.devices == {"meta"}

@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy import integrate, special, stats
 
-from torchid.mixture.mcmc.graph import colour_graph
+from torchid.mixture.mcmc.graph import colour_graph, net_outflow
 from torchid.mixture.mcmc.moves import flip_clusters
 from torchid.mixture.mcmc.sweep import Chains
 from torchid.mixture.model import Model
@@ -98,14 +98,14 @@ def enumerate_posterior(variant):
     return np.array(masses) / sum(masses), sum(zetas) / sum(masses)
 
 
-def exact_chains(model, n_components, truth, device, n_chains, outflow=None):
+def exact_chains(model, n_components, truth, device, n_chains, field=None):
     """Chains whose labels are independent draws from the posterior."""
     generator = make_generator(0, device)
     states = torch.tensor(list(itertools.product(range(n_components), repeat=N)), device=device)
     picks = torch.multinomial(torch.tensor(truth, device=device), n_chains, True, generator=generator)
     graph = colour_graph(torch.tensor(NEIGHBORS, device=device), generator)
     statistics = torch.tensor(STATISTICS, device=device)
-    return Chains(model, graph, statistics, states[picks], [n_components] * n_chains, generator, outflow)
+    return Chains(model, graph, statistics, states[picks], [n_components] * n_chains, generator, field)
 
 
 def pvalue(chains, truth):
@@ -123,8 +123,9 @@ def pvalue(chains, truth):
 def test_move_leaves_the_posterior_unchanged(variant, move, device):
     model, n_components = VARIANTS[variant]
     truth, _ = enumerate_posterior(variant)
-    outflow = torch.tensor(OUTFLOW, device=device) if "directed" in variant else None
-    chains = exact_chains(model, n_components, truth, device, 6000, outflow)
+    net = net_outflow(torch.tensor(NEIGHBORS, device=device))[:, None]
+    field = model.coupling * net * torch.tensor(OUTFLOW, device=device) if "directed" in variant else None
+    chains = exact_chains(model, n_components, truth, device, 6000, field)
     before = chains.labels()
     for _ in range(6):
         move(chains)

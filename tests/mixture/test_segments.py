@@ -85,6 +85,14 @@ def test_segments_are_found(sizes, dimensions, offset, share, device):
     assert (model.predict(new) == expected).double().mean() > share - 0.05
 
 
+def test_a_segment_that_only_the_angles_show_does_not_dissolve_in_the_chains(device):
+    rng = np.random.default_rng(0)
+    # A long border costs more under the Potts prior than these few ratios gain.
+    X, truth = gaussian_mixture([270, 150], (8, 11), offset=0.9, random_state=rng, device=device)
+    model = Hidalgo(random_state=rng).fit(X)
+    assert (model.labels_ == truth).double().mean() > 0.85
+
+
 def test_high_dimensions_and_the_dirichlet_process(device):
     X, truth = manifold_mixture(500, (16, 32), 200, random_state=0, device=device)
     model = BNPHidalgo(random_state=0).fit(X)

@@ -285,7 +285,7 @@ class BayesianMixture(MixtureEstimator):
         # An edge comes back from each neighbour that would count the new point among its own.
         edges = 1 + (lengths[:, :q] < data.radii[indices[:, :q]]).float()
         nearby = (self._probabilities[indices[:, :q]] * edges[..., None]).sum(1)
-        if posterior.outflow is not None:
+        if posterior.field is not None:
             arriving = (lengths < data.radii[indices]).sum(1, keepdim=True)
             outflow = segment_outflow(self._probabilities.max(1).indices, data.neighbors)
             nearby[:, : len(outflow)] += outflow * (q - arriving)

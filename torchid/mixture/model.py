@@ -4,9 +4,10 @@ With labels ``z``, sizes ``n_k``, ``m`` ratios per point and the coupling ``J = 
 
     log p = sum_i [m log d_zi - d_zi s_i] + J #{edges i -> j with z_i = z_j} + log prior(d)
 
-is the size-neutral (Potts) model. Its direction term ``J sum_(i -> j) (t_zi - t_zj)`` spares a sparse segment
-the cost of pointing into a denser one. The published model has instead ``sum_i log p_zi + sum_k F(n_k)``
-and a prior on the weights ``p``, where ``exp(F)`` normalises the probability of the neighbour graph.
+is the size-neutral (Potts) model. The search for segments adds a field on the labels to it, of which the
+direction term ``J sum_(i -> j) (t_zi - t_zj)`` spares a sparse segment the cost of pointing into a denser
+one. The published model adds ``sum_i log p_zi + sum_k F(n_k)`` instead, and a prior on the weights ``p``,
+where ``exp(F)`` normalises the probability of the neighbour graph.
 """
 
 import math

@@ -12,7 +12,7 @@ from torchid.mixture.model import Model
 from torchid.mixture.priors import DimensionPrior, Dirichlet, StickBreaking, WeightPrior
 
 _REFERENCE = ("points", "space", "kept", "inverse", "n_ratios", "reach", "statistics", "neighbors", "radii")
-_RUN = ("n_components", "n_sweeps", "labels", "state", "pivot", "seed", "outflow")
+_RUN = ("n_components", "n_sweeps", "labels", "state", "pivot", "seed", "field")
 _DRAWS = ("traces", "visits", "labellings")
 _MODEL = ("n_ratios", "zeta", "sample_zeta", "q")
 

@@ -29,7 +29,7 @@ def from_version_1(name: str, state: dict[str, Any]) -> dict[str, Any]:
 
 def _run(posterior: dict[str, Any]) -> dict[str, Any]:
     run = {key: posterior[key] for key in ("n_components", "n_sweeps", "labels", "state", "pivot", "seed")}
-    return run | posterior["draws"] | {"model": _model(posterior["model"]), "outflow": None}
+    return run | posterior["draws"] | {"model": _model(posterior["model"]), "field": None}
 
 
 def _model(model: dict[str, Any]) -> dict[str, Any]:

@@ -32,10 +32,8 @@ def flip_clusters(chains: Chains) -> None:
         return segment_sums(values.double().repeat(n_chains), flat, n_chains * width).view_as(sizes)
 
     sums, field = cluster_sums(chains.statistics), chains.log_weights[..., None].expand(-1, -1, width)
-    if chains.outflow is not None:
-        field = field + chains.model.coupling * chains.outflow[:, None, None] * cluster_sums(
-            chains.net_outflow
-        )
+    if chains.field is not None:
+        field = field + torch.stack([cluster_sums(values) for values in chains.field])
     if chains.size_term is None:
         offset = chains.model.n_ratios * chains.dimensions.log()
         logits = offset[..., None] * sizes - chains.dimensions[..., None] * sums

@@ -82,8 +82,8 @@ class Posterior:
     state: Tensor
     pivot: Tensor
     seed: int
-    outflow: Tensor | None
-    """The ``(components,)`` weights of the direction term, if the run has one."""
+    field: Tensor | None
+    """The ``(points, components)`` term that the search for segments adds to the labels' log prior."""
 
     @property
     def zeta(self) -> float:
@@ -108,7 +108,7 @@ class Sampler:
         n_components: int,
         segments: Tensor,
         n_used: int | None = None,
-        outflow: Tensor | None = None,
+        field: Tensor | None = None,
     ) -> Posterior:
         """Run new chains that use the first ``n_used`` components, by default all.
 
@@ -126,18 +126,18 @@ class Sampler:
         else:
             shape = (len(numbers), len(segments))
             labels = torch.randint(n_used, shape, generator=generator, device=segments.device)
-        return self._run(self._chains(model, n_components, labels, generator, outflow), segments, None)
+        return self._run(self._chains(model, n_components, labels, generator, field), segments, None, field)
 
     def resume(self, earlier: Posterior) -> Posterior:
         """Run the same chains on. A fixed length adds to the draws, and an adaptive one replaces them."""
         generator = self._generator(earlier.seed)
         chains = self._chains(
-            earlier.model, earlier.n_components, earlier.labels.long(), generator, earlier.outflow
+            earlier.model, earlier.n_components, earlier.labels.long(), generator, earlier.field
         )
         chains.state.copy_(earlier.state)
         # The weights must be drawn given the restored concentration.
         chains.set_labels(chains.labels())
-        return self._run(chains, earlier.pivot, earlier)
+        return self._run(chains, earlier.pivot, earlier, earlier.field)
 
     def _generator(self, seed: int) -> torch.Generator:
         return make_generator(seed + rank(self.group), self.data.statistics.device)
@@ -148,16 +148,18 @@ class Sampler:
         n_components: int,
         labels: Tensor,
         generator: torch.Generator,
-        outflow: Tensor | None,
+        field: Tensor | None,
     ) -> Chains:
         data = self.data
         neighbors = data.neighbors[:, : model.q]
         places = data.places(self.group)
         graph = colour_graph(neighbors, generator, places) if n_components > 1 else plain_graph(neighbors)
         statistics = data.statistics * (model.n_ratios / data.n_ratios)
-        return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator, outflow)
+        return Chains(model, graph, statistics, labels, [n_components] * len(labels), generator, field)
 
-    def _run(self, chains: Chains, pivot: Tensor, earlier: Posterior | None) -> Posterior:
+    def _run(
+        self, chains: Chains, pivot: Tensor, earlier: Posterior | None, field: Tensor | None
+    ) -> Posterior:
         schedule = self.schedule
         burn_in, n_draws = schedule.plan(len(pivot), None if earlier is None else earlier.draws)
         # The tries of the truncated gamma draws take some 64 numbers for each one recorded.
@@ -175,7 +177,7 @@ class Sampler:
                 draws = earlier.draws.then(run.keep(n_draws, schedule.thin))
         n_sweeps = run.n_sweeps + (0 if earlier is None else earlier.n_sweeps)
         end = run.labels().byte(), chains.state, run.pivot, _shared_seed(chains.generator, self.group)
-        return Posterior(chains.model, len(chains.counts), draws, n_sweeps, *end, chains.outflow)
+        return Posterior(chains.model, len(chains.counts), draws, n_sweeps, *end, field)
 
 
 def _shared_seed(generator: torch.Generator, group: Group) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, logsigmoid
 
-from torchid.mixture.mcmc.graph import ColouredGraph, SymmetricSum, net_outflow
+from torchid.mixture.mcmc.graph import ColouredGraph, SymmetricSum
 from torchid.mixture.model import Model, SizeTerm
 
 
@@ -14,8 +14,8 @@ class Chains:
     """The state of several Markov chains on one graph, which `sweep` advances in place.
 
     ``statistics`` is ``(points,)`` and ``labels`` ``(chains, points)``, both in the points' original order;
-    the attributes follow the graph's. ``n_components`` holds one count for each chain, and ``outflow``
-    the ``(components,)`` weights of the direction term.
+    the attributes follow the graph's. ``n_components`` holds one count for each chain, and ``field``
+    a ``(points, components)`` term of each label's log prior.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class Chains:
         labels: Tensor,
         n_components: list[int],
         generator: torch.Generator,
-        outflow: Tensor | None = None,
+        field: Tensor | None = None,
     ) -> None:
         self.model, self.graph, self.generator = model, graph, generator
         (n_chains, n_points), width, device = labels.shape, max(n_components), labels.device
@@ -42,8 +42,7 @@ class Chains:
         unused = torch.arange(width, device=device)[:, None] >= torch.tensor(n_components, device=device)
         self.log_weights = torch.zeros_like(self.counts).masked_fill_(unused, -math.inf)
         self.size_term = SizeTerm(n_points, graph.neighbors.shape[1], device) if model.weights else None
-        self.outflow, self.net_outflow = outflow, net_outflow(graph.neighbors).float()
-        self._direction = None if outflow is None else model.coupling * outflow.float()[:, None, None]
+        self.field = None if field is None else field[graph.order].T.float().contiguous()
 
         self._scratch = torch.empty_like(self.members)
         largest = max((colour.rows.stop - colour.rows.start for colour in graph.colours), default=0)
@@ -95,8 +94,8 @@ class Chains:
         offset = torch.add(self.log_weights, self.dimensions.log(), alpha=self.model.n_ratios).float()
         field, rates = self._scratch.view(*offset.shape, -1), self.dimensions.float()
         torch.addcmul(offset[..., None], rates[..., None], self.statistics, value=-1, out=field)
-        if self._direction is not None:
-            field.addcmul_(self._direction, self.net_outflow)
+        if self.field is not None:
+            field += self.field[:, None]
         uniform = torch.empty_like(field[0]).uniform_(generator=self.generator)
         if self.size_term is not None:
             self._draw_with_sizes(field, uniform, self.size_term)

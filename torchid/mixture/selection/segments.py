@@ -3,9 +3,10 @@
 import math
 
 import torch
-from torch import Tensor
+from torch.nn.functional import one_hot
 
 from torchid.distributed import gather_objects, gather_rows
+from torchid.mixture.mcmc.graph import net_outflow
 from torchid.mixture.mcmc.sampler import Posterior, Sampler
 from torchid.mixture.model import N_RATIOS, Model, segment_outflow
 from torchid.mixture.selection.evidence import Score
@@ -14,6 +15,9 @@ from torchid.mixture.selection.search import SegmentSearch
 
 SAMPLE_SIZE = 10_000
 """The search for segments sees at most this many random points."""
+ANCHOR = 0.5
+"""The log prior for each point's label from the search, which saw the angles and not the ratios alone. It is
+about one edge's worth: too little to hold a border in place, but enough to keep a segment from dissolving."""
 
 
 def sample_segments(
@@ -27,7 +31,7 @@ def sample_segments(
             raise ValueError(f"n_components={count} exceeds the {n_points} distinct points.")
         most = least = int(count) if sampler.informed else 1
     labels, scores = torch.zeros_like(data.neighbors[:, 0]), {1: Score(0.0, "no cut")}
-    outflow: Tensor | None = None
+    field = None
     if most > 1:
         rows, points = data.sample(SAMPLE_SIZE, sampler.generator, group)
         groups = None if data.groups is None else data.groups[rows]
@@ -37,10 +41,13 @@ def sample_segments(
         search.divide(least, -math.inf)
         # The first rank's findings count.
         found, scores = gather_rows(search.labels()[None], group)[0], gather_objects(scores, group)[0]
-        if found.any():
+        n_found = int(found.max()) + 1
+        if n_found > 1:
             labels = found[data.nearest_in_sample(rows, points, group)]
-            outflow = segment_outflow(found, whole.graph[1])
-    n_found = int(labels.max()) + 1
-    count = n_found if isinstance(count, str) else int(count)
-    directed = model.weights is None and sampler.informed and count == n_found
-    return sampler.start(model, count, labels, outflow=outflow if directed else None), scores
+        if n_found > 1 and model.weights is None and count in ("auto", n_found):
+            outflow = gather_rows(segment_outflow(found, whole.graph[1])[None], group)[0]
+            field = model.coupling * net_outflow(data.neighbors[:, : model.q])[:, None] * outflow.float()
+            if scores.get(n_found) == max(scores.values()):
+                field += ANCHOR * one_hot(labels, n_found)
+    count = int(labels.max()) + 1 if isinstance(count, str) else int(count)
+    return sampler.start(model, count, labels, field=field), scores
