@@ -86,11 +86,10 @@ def test_segments_are_found(sizes, dimensions, offset, share, device):
 
 
 def test_a_segment_that_only_the_angles_show_does_not_dissolve_in_the_chains(device):
-    rng = np.random.default_rng(0)
-    # A long border costs more under the Potts prior than these few ratios gain.
-    X, truth = gaussian_mixture([270, 150], (8, 11), offset=0.9, random_state=rng, device=device)
-    model = Hidalgo(random_state=rng).fit(X)
-    assert (model.labels_ == truth).double().mean() > 0.85
+    # The smaller sample reads lower, so the ratios of the two all but agree.
+    for seed in range(2):
+        X, truth = manifold_mixture([270, 150], (10, 13), 32, random_state=seed, device=device)
+        assert (Hidalgo(random_state=0).fit(X).labels_ == truth).double().mean() > 0.99
 
 
 def test_high_dimensions_and_the_dirichlet_process(device):

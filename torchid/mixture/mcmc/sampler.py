@@ -22,6 +22,8 @@ MAX_COMPONENTS = 256
 _FEWEST_DRAWS = 4
 # An adaptive run first keeps draws worth this many label updates in a chain, within these limits.
 _FIRST_UPDATES, _FIRST_DRAWS = 400_000, (100, 250)
+# On very many points the posterior is so narrow that half as many show whether the chains agree.
+_MOST_FIRST_UPDATES, _FEWEST_FIRST_DRAWS = 20_000_000, 50
 # Below this many labels in all chains together, a sweep's time is the overhead of its calls.
 _FREE_LABELS, _CHAINS = 4000, (4, 16)
 # The memory of one label: for each component, and for the bonds of a cluster move.
@@ -60,6 +62,7 @@ class Schedule:
         else:
             limit = self.max_sweeps
             n_draws = min(max(_FIRST_UPDATES // n_points, _FIRST_DRAWS[0]), _FIRST_DRAWS[1])
+            n_draws = min(n_draws, max(_MOST_FIRST_UPDATES // n_points, _FEWEST_FIRST_DRAWS))
             burn_in = min(n_draws, limit) // 2
             n_draws = n_draws if earlier is None else max(n_draws, 2 * len(earlier))
         burn_in = 0 if earlier is not None else burn_in if self.burn_in is None else self.burn_in
