@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def segment_estimates(data: Data, labels: Tensor, count: int, group: Group) -> T
         if size >= FEWEST_POINTS:
             mask = None if size == len(labels) else labels == segment
             with suppress(ValueError):
-                space = {"metric": data.space.metric, "period": data.space.period}
+                space: dict[str, Any] = {"metric": data.space.metric, "period": data.space.period}
                 found[segment] = float(estimate(points, mask=mask, device=device, **space).dimension)
     return found
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchid.mixture.mcmc.graph import SymmetricSum, net_outflow, smooth
 from torchid.mixture.model import OUTFLOW_GAIN, POTTS_ZETA
+from torchid.numerics import median
 
 # A cut starts from the statistic averaged along this many edges: not at all for manifolds that overlap, and
 # widely for those whose dimensions are close.
@@ -29,7 +30,9 @@ def propose_cuts(statistics: Tensor, neighbors: Tensor) -> Tensor:
     for before, steps in pairwise(_SMOOTHING):
         values.append(smooth(values[-1], with_self, steps - before))
     starts = torch.cat(values, 1)
-    return _mean_field((starts <= _two_means_threshold(starts)).float(), statistics, neighbors)
+    # A few strays from another segment can take one of the two means for themselves, but not the median.
+    higher = torch.cat([starts <= _two_means_threshold(starts), values[-1] <= median(values[-1], 0)], 1)
+    return _mean_field(higher.float(), statistics, neighbors)
 
 
 def _two_means_threshold(values: Tensor) -> Tensor:
