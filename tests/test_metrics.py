@@ -81,6 +81,20 @@ def test_qnp_and_qgc_equal_their_definitions(device):
     assert metrics.qgc(tensor[:, :3], labels, k=7) == pytest.approx(compact)
 
 
+@pytest.mark.parametrize("jitter", [0.0, 1e-9])
+def test_copies_earn_a_random_projection_nothing(device, jitter):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 200))
+    copied = torch.tensor(X.repeat(3, 0) + jitter * rng.normal(size=(1200, 200)), device=device)
+    P = copied[:, :2]
+    assert metrics.qnp(copied, P) < 0.04
+    assert metrics.quality_table(copied, {"P": P}, components=[]).loc["QNP", "P"] == metrics.qnp(copied, P)
+    assert metrics.qnp(copied, 2 * copied) == 1
+    if not jitter:
+        assert metrics.qnp(copied, P) == metrics.qnp(X, X[:, :2])
+        assert metrics.qdm(copied, P) == pytest.approx(metrics.qdm(X, X[:, :2]))
+
+
 def test_ties_do_not_reward_rows_sorted_by_class():
     places = np.tile(np.arange(100.0), 40)[:, None]
     scores = metrics.qgc(places, np.repeat([0, 1], 2000))

@@ -16,12 +16,14 @@ from torch import Tensor
 from torchid.elastic import ScaledData, principal_scores
 from torchid.inputs import ArrayLike, as_labels, as_points, check_choice, check_count
 from torchid.memory import check_memory, chunks
-from torchid.neighbors import search
+from torchid.neighbors import count_copies, identical_rows, search
 from torchid.sampling import Seed, make_generator
 
 _CORRELATIONS = {"pearson": pearsonr, "spearman": spearmanr}
-_QDM_POINTS = 2000
-_NEIGHBOR_POINTS = 10_000
+# This many rows give a share to within about 0.01.
+_SAMPLE = 2000
+# Of a row's near-copies, this many are seen past.
+_MOST_COPIES = 8
 
 
 def rms_distance(X: ArrayLike, P: ArrayLike) -> float:
@@ -82,7 +84,7 @@ def qdm(
     P: ArrayLike,
     method: str = "pearson",
     *,
-    max_points: int = _QDM_POINTS,
+    max_points: int = _SAMPLE,
     random_state: Seed = 0,
 ) -> float:
     """Quality of distance mapping: the correlation of distances in ``X`` and ``P`` on natural PCA pairs.
@@ -119,16 +121,16 @@ def qdm(
     check_choice(method, "method", _CORRELATIONS)
     data, embedding = _data_and_projection(X, P)
     data = _filled(data)
-    pairs = _natural_pairs(data, _shuffle(data, random_state)[: check_count(max_points, "max_points", 3)])
+    pairs = _natural_pairs(data, _distinct(data, random_state)[: check_count(max_points, "max_points", 3)])
     return _correlation(_lengths(data, pairs), _lengths(embedding, pairs), method)
 
 
 def qnp(
-    X: ArrayLike, P: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
+    X: ArrayLike, P: ArrayLike, k: int = 5, *, max_points: int = _SAMPLE, random_state: Seed = 0
 ) -> float:
     """Quality of neighbourhood preservation: the share of ``k`` neighbours in ``X`` that ``P`` keeps.
 
-    Sampled points look for their neighbours among all points.
+    Sampled points look for their neighbours among all points. Copies of a row don't count.
 
     Parameters
     ----------
@@ -138,7 +140,7 @@ def qnp(
         The rows' projections or embedding.
     k : int, default=5
         The number of neighbours.
-    max_points : int, default=10000
+    max_points : int, default=2000
         The most rows whose neighbours are looked for.
     random_state : int or Generator, default=0
         Fixes the sample, and the choice among equally near rows.
@@ -157,13 +159,13 @@ def qnp(
     1.0
     """
     data, embedding = _data_and_projection(X, P)
-    order = _shuffle(data, random_state)
-    rows = order[: check_count(max_points, "max_points")]
-    return _overlap(_neighbors(_filled(data), k, order, rows), _neighbors(embedding, k, order, rows))
+    order = _distinct(data := _filled(data), random_state)
+    known = _KnownNeighbors(data, k, order, check_count(max_points, "max_points"))
+    return known.kept(_neighbors(embedding, known.width, order, known.queries)[1])
 
 
 def qgc(
-    P: ArrayLike, labels: ArrayLike, k: int = 5, *, max_points: int = _NEIGHBOR_POINTS, random_state: Seed = 0
+    P: ArrayLike, labels: ArrayLike, k: int = 5, *, max_points: int = _SAMPLE, random_state: Seed = 0
 ) -> dict[Any, float]:
     """Quality of group compactness: for each label, the share of its points' neighbours that have it.
 
@@ -178,7 +180,7 @@ def qgc(
         Each row's class, or a missing value.
     k : int, default=5
         The number of neighbours.
-    max_points : int, default=10000
+    max_points : int, default=2000
         The most rows whose neighbours are looked for.
     random_state : int or Generator, default=0
         Fixes the sample, and the choice among equally near rows.
@@ -198,7 +200,8 @@ def qgc(
     """
     points = _filled(as_points(P, allow_nan=True, name="P"))
     order = _shuffle(points, random_state)
-    return _compactness(points, labels, k, order, check_count(max_points, "max_points"))
+    groups = _Groups(labels, len(points), order, check_count(max_points, "max_points"))
+    return groups.compactness(_neighbors(points, k, order, groups.queries)[1])
 
 
 def quality_table(
@@ -249,30 +252,38 @@ def quality_table(
     if not isinstance(projections, Mapping):
         raise TypeError('projections must map names to arrays, as in {"elastic map": emap.project(X)}.')
     data = as_points(X, allow_nan=True)
-    filled, spread, order = _filled(data), _spread(data), _shuffle(data, random_state)
+    filled, spread = _filled(data), _spread(data)
     embeddings = {name: _projection(P, data, name) for name, P in projections.items()}
     residuals = {name: _rms(data, P) for name, P in embeddings.items() if P.shape == data.shape}
     counts = [n for n in components if check_count(n, "components") <= min(len(data) - 1, data.shape[1])]
     if counts:
         cloud = ScaledData(filled)
-        (scores, axes, _), mean = principal_scores(cloud, max(counts)), cloud.centre
+        (scores, axes, spreads), mean = principal_scores(cloud, max(counts)), cloud.centre
         for n in counts:
-            embeddings[f"PC{n}"] = scores[:, :n].contiguous()
-            residuals[f"PC{n}"] = _rms(data, torch.addmm(mean, scores[:, :n], axes[:n]))
+            embeddings[f"PC{n}"] = scores[:, :n]
+            if filled is data:
+                residuals[f"PC{n}"] = spread * math.sqrt(max(0.0, 1 - float(spreads[:n].square().sum())))
+            else:
+                residuals[f"PC{n}"] = _rms(data, torch.addmm(mean, scores[:, :n], axes[:n]))
 
-    pairs, rows = _natural_pairs(filled, order[:_QDM_POINTS]), order[:_NEIGHBOR_POINTS]
-    lengths, neighbors = _lengths(filled, pairs), _neighbors(filled, k, order, rows)
-    table = {}
+    order = _distinct(filled, random_state)
+    pairs, known = _natural_pairs(filled, order[:_SAMPLE]), _KnownNeighbors(filled, k, order, _SAMPLE)
+    groups = None if labels is None else _Groups(labels, len(data), order, _SAMPLE)
+    # One search of each projection serves both samples.
+    both = known.queries if groups is None else torch.cat([known.queries, groups.queries])
+    queries, place = both.unique(return_inverse=True)
+    lengths, table = _lengths(filled, pairs), {}
     for name, P in embeddings.items():
         rms, mapped = residuals.get(name, math.nan), _lengths(P, pairs)
-        groups = {} if labels is None else _compactness(P, labels, k, order, _NEIGHBOR_POINTS)
+        found = _neighbors(P, known.width, order, queries)[1][place]
+        shares = {} if groups is None else groups.compactness(found[len(known.queries) :, :k])
         table[name] = {
             "RMS distance": rms,
             "variance explained": 1 - (rms / spread) ** 2,
             "QDM Pearson": _correlation(lengths, mapped, "pearson"),
             "QDM Spearman": _correlation(lengths, mapped, "spearman"),
-            "QNP": _overlap(neighbors, _neighbors(P, k, order, rows)),
-            **{f"QGC {label}": value for label, value in groups.items()},
+            "QNP": known.kept(found[: len(known.queries)]),
+            **{f"QGC {label}": value for label, value in shares.items()},
         }
     return pd.DataFrame(table)
 
@@ -327,10 +338,16 @@ def _shuffle(points: Tensor, random_state: Seed) -> Tensor:
     return torch.randperm(len(points), generator=generator, device=generator.device).to(points.device)
 
 
+def _distinct(data: Tensor, random_state: Seed) -> Tensor:
+    """A `_shuffle` without the rows that repeat an earlier one, which any projection would keep together."""
+    order = _shuffle(data, random_state)
+    return order[identical_rows(data[None], None)[0][0, order] == order]
+
+
 def _natural_pairs(points: Tensor, rows: Tensor) -> Tensor:
     """The ``(2, rows - 1)`` natural PCA pairs among the given rows."""
     if len(rows) < 3:
-        raise ValueError(f"QDM needs at least 3 rows; got {len(rows)}.")
+        raise ValueError(f"QDM needs at least 3 rows that differ; got {len(rows)}.")
     check_memory(16 * len(rows) ** 2, f"QDM on {len(rows):,} points", torch.device("cpu"))
     sample = points[rows].double()
     sample -= sample.mean(0)
@@ -358,32 +375,53 @@ def _correlation(before: np.ndarray, after: np.ndarray, method: str) -> float:
     return float(_CORRELATIONS[method](before, after).statistic)
 
 
-def _neighbors(points: Tensor, k: int, order: Tensor, rows: Tensor) -> Tensor:
-    """The ``(rows, k)`` neighbours of the given rows, with ties settled by ``order``.
+def _neighbors(points: Tensor, k: int, order: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """The ``(queries, k)`` lengths and indices of neighbours among the rows in ``order``, as places in it.
 
     A map sends many points to one place. Settled by row number, those ties would favour data sorted by class.
     """
-    if check_count(k, "k") >= len(points):
-        raise ValueError(f"k={k} neighbours need at least {k + 1} rows; got {len(points)}.")
-    return order[search(points[order], k, rows=order.argsort()[rows])[1]]
+    if check_count(k, "k") >= len(order):
+        raise ValueError(f"k={k} neighbours need at least {k + 1} rows that differ; got {len(order)}.")
+    return search(points[order], k, rows=queries)
 
 
-def _overlap(before: Tensor, after: Tensor) -> float:
-    both = torch.cat([before, after], 1).sort(1).values
-    return int((both[:, 1:] == both[:, :-1]).sum()) / before.numel()
+class _KnownNeighbors:
+    """The neighbours in the data of the first rows in ``order``, past each row's near-copies."""
+
+    def __init__(self, data: Tensor, k: int, order: Tensor, max_points: int) -> None:
+        self.k, self.queries = check_count(k, "k"), torch.arange(len(order), device=order.device)[:max_points]
+        spare = max(0, min(_MOST_COPIES, len(order) - 1 - k))
+        lengths, found = _neighbors(data, k + spare, order, self.queries)
+        n_copies = count_copies(lengths[:, : spare + 1]).clamp(max=spare)[:, None]
+        self.width, rank = k + int(n_copies.max()), torch.arange(k + spare, device=order.device)
+        self.copies, self.neighbors = found.where(rank < n_copies, -1), found.gather(1, n_copies + rank[:k])
+
+    def kept(self, found: Tensor) -> float:
+        """The share of them that are among the first that are no copies of ``(queries, width)`` others."""
+        counted = ~(found[..., None] == self.copies[:, None]).any(2)
+        found = found.where(counted & (counted.cumsum(1) <= self.k), -1)
+        ordered = self.neighbors.sort(1).values
+        hits = ordered.gather(1, torch.searchsorted(ordered, found).clamp(max=self.k - 1)) == found
+        return int(hits.sum()) / ordered.numel()
 
 
-def _compactness(
-    points: Tensor, labels: ArrayLike, k: int, order: Tensor, max_points: int
-) -> dict[Any, float]:
-    classes, codes = as_labels(labels, len(points), points.device)
-    if not classes:
-        raise ValueError("labels must name the class of at least one row; all are missing.")
-    grouped = order[codes[order].argsort(stable=True)]
-    sorted_codes = codes[grouped]
-    place = torch.arange(len(points), device=points.device) - torch.searchsorted(sorted_codes, sorted_codes)
-    grouped, place = grouped[sorted_codes >= 0], place[sorted_codes >= 0]
-    rows = grouped[place.argsort(stable=True)[: max(max_points, len(classes))]]
-    own = codes[rows, None].expand(-1, check_count(k, "k"))
-    hits = own[codes[_neighbors(points, k, order, rows)] == own].bincount(minlength=len(classes))
-    return dict(zip(classes, (hits.double() / own.flatten().bincount()).tolist(), strict=True))
+class _Groups:
+    """The classes of the rows in ``order``, and a sample that takes equally from each."""
+
+    def __init__(self, labels: ArrayLike, n_points: int, order: Tensor, max_points: int) -> None:
+        self.classes, codes = as_labels(labels, n_points, order.device)
+        if not self.classes:
+            raise ValueError("labels must name the class of at least one row; all are missing.")
+        self.codes = codes[order]
+        ordered, grouped = self.codes.sort(stable=True)
+        place = torch.arange(len(order), device=order.device) - torch.searchsorted(ordered, ordered)
+        grouped, place = grouped[ordered >= 0], place[ordered >= 0]
+        self.queries = grouped[place.argsort(stable=True)[: max(max_points, len(self.classes))]]
+
+    def compactness(self, found: Tensor) -> dict[Any, float]:
+        """For each class, the share of its queries' ``(queries, k)`` neighbours that have it too."""
+        own, size = self.codes[self.queries, None].expand_as(found), len(self.classes)
+        hits = own[self.codes[found] == own].bincount(minlength=size)
+        return dict(
+            zip(self.classes, (hits.double() / own.flatten().bincount(minlength=size)).tolist(), strict=True)
+        )
