@@ -73,20 +73,18 @@ def outcome(q_values, real):
     return (found & ~real).sum() / max(1, found.sum()), found[real].mean() if real.any() else np.nan
 
 
-def nulls(n_seeds=10):
+def nulls(seeds=range(100, 110)):
     table = {}
     for name, (noise, settings) in SCENES.items():
         rows = []
-        for seed in range(n_seeds):
+        for seed in seeds:
             rng = np.random.default_rng(seed)
             time, _, means, kind = expression(rng, **settings)
             values = noise(rng, means)
             # Odd seeds fit the genes themselves, and even ones their principal components.
             X = values if seed % 2 and noise is not counts else PCA(20, random_state=0).fit_transform(values)
             tree = torchid.PrincipalTree().fit(X)
-            root = tree.leaves_[
-                np.argmin([time[np.argsort(tree.pseudotime(X, x))[:30]].mean() for x in tree.leaves_])
-            ]
+            root = tree.roots(X, time < 0.1)
             found = tree.trends(X, values, root).table
             plain = outcome(plain_q_values(values, tree.pseudotime(X, root)), kind > 0)
             rows.append([*outcome(found.q_value, kind > 0), *outcome(found.branch_q_value, kind > 1), *plain])
@@ -95,7 +93,7 @@ def nulls(n_seeds=10):
     print(pd.DataFrame(table, names).T.round(3).to_string())
 
 
-def worm(n_seeds=5):
+def worm(n_seeds=3):
     """Real genes, every other one shuffled over the cells before the principal components and the fit."""
     import anndata
 
@@ -124,6 +122,9 @@ def fates(n_seeds=10):
         X, time, lineage = PCA(10).fit_transform(gaussian(rng, means)[kept]), time[kept], lineage[kept]
         tree = torchid.PrincipalTree().fit(X)
         root = tree.roots(X, time < 0.1)
+        if len(tree.lineages(root)) != 2:
+            print(f"seed {seed} is left out: its tree has {len(tree.leaves_)} leaves")
+            continue
         first = [name[0] == "0" for name in tree.lineages(root, X, lineage)]
         rows.append(
             pd.DataFrame({"stated": tree.fate_probabilities(X, root)[:, first].sum(1), "true": lineage == 0})

@@ -291,6 +291,20 @@ def test_points_need_as_many_distinct_rows():
         PrincipalPoints(4).fit(np.eye(3).repeat(5, 0))
 
 
+def test_points_tell_apart_rows_that_are_equally_far_from_everything():
+    X = np.eye(24).repeat(np.resize([100, 80, 60, 40, 10], 24), 0)
+    assert len(set(PrincipalPoints(12).fit(X).labels_)) == 12
+    assert PrincipalPoints(24).fit(X).energy_ == pytest.approx(0, abs=1e-12)
+
+
+def test_a_few_corrupt_cells_leave_the_map_alone():
+    X = sheet(1000, 10)
+    corrupt = X.copy()
+    corrupt[[3, 4, 5], [0, 5, 9]] = 9999
+    assert ElasticMap().fit(corrupt).score(X) == pytest.approx(ElasticMap().fit(X).score(X), rel=0.05)
+    assert not len(ElasticMap(drop_far_rows=False).fit(corrupt).far_rows_)
+
+
 def test_trimmed_points_leave_outliers_unowned():
     X = np.r_[make_blobs(300, centers=[[0, 0], [9, 0]], cluster_std=0.3, random_state=0)[0], [[1e3, 1e3]]]
     points = PrincipalPoints(2, trimming_radius=3).fit(X)

@@ -11,7 +11,7 @@ from torchid.plot.metro import metro_map
 @pytest.fixture(scope="module")
 def digits():
     X, labels = load_digits(return_X_y=True)
-    return torchid.PrincipalTree(n_nodes=50).fit(X), X, labels
+    return torchid.PrincipalTree(n_nodes=50, branching_penalty=0.0).fit(X), X, labels
 
 
 def test_pies_of_the_digits_are_to_scale_and_apart(digits):

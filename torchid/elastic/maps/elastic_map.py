@@ -135,6 +135,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         tol: float = 1e-4,
         max_iter: int = 300,
         random_state: Seed = 0,
+        drop_far_rows: bool = True,
         device: Device = None,
         progress: bool | None = None,
     ) -> None:
@@ -151,6 +152,7 @@ class ElasticMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ElasticEstim
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
+        self.drop_far_rows = drop_far_rows
         self.device = device
         self.progress = progress
 

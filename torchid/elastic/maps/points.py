@@ -66,6 +66,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         init: ArrayLike | None = None,
         tol: float = 1e-4,
         max_iter: int = 300,
+        drop_far_rows: bool = True,
         device: Device = None,
         progress: bool | None = None,
     ) -> None:
@@ -74,6 +75,7 @@ class PrincipalPoints(ClusterMixin, ElasticEstimator):
         self.init = init
         self.tol = tol
         self.max_iter = max_iter
+        self.drop_far_rows = drop_far_rows
         self.device = device
         self.progress = progress
 

@@ -6,6 +6,7 @@ so the values are read once, and sparse ones stay sparse.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,7 @@ def binned_sums(values: Any, rows: np.ndarray, bins: Bins, columns: np.ndarray) 
         if not np.isfinite(sparse.data).all():
             raise ValueError("Sparse values must be finite; they contain NaN or inf.")
         width = sparse.shape[1]
-        slots = bins.of_row[sparse.indices] * width + np.arange(width).repeat(np.diff(sparse.indptr))
-        terms = np.multiply.accumulate(np.broadcast_to(sparse.data, (_POWERS, sparse.nnz)))
-        sums = np.stack([np.bincount(slots, term, n_bins * width) for term in terms])
-        yield Sums(sums.reshape(_POWERS, n_bins, width), (sparse.T @ columns).T, np.zeros(width))
+        slots = bins.of_row[sparse.indices] + (n_bins * np.arange(width)).repeat(np.diff(sparse.indptr))
+        terms = accumulate([sparse.data] * _POWERS, np.multiply)
+        sums = np.stack([np.bincount(slots, term, width * n_bins).reshape(width, -1).T for term in terms])
+        yield Sums(sums, (sparse.T @ columns).T, np.zeros(width))

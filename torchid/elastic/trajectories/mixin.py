@@ -123,7 +123,9 @@ class TrajectoryMixin:
         kernels = ((skeleton.nodes[skeleton.ends[:, 0]] + steps * skeleton.spans - centre) / unit).flatten(
             0, 1
         )
-        variance = max(self.mse_ / unit**2 / points.shape[1], 1e-12)
+        # The noise that can confuse two branches is that of the features in which the graph extends.
+        extents, noise = _host(skeleton.spans.square().sum(0)), _host(self.residual_variances_)
+        variance = max(np.average(noise, weights=extents + 1e-300) / unit**2, 1e-12)
         priors, fates = fates.new_tensor(np.log(masses)).repeat(_KERNELS), fates.repeat(_KERNELS, 1)
         parts = []
         for part in chunks(len(points), 24 * (len(kernels) + points.shape[1]), fates.device):

@@ -211,14 +211,15 @@ def fit_trends(
     masks, n_modes = [np.isin(bins.edge, route) for route in routes.values()], _MODES + 2 * len(routes)
     tests = [ScoreTest(bins, placement, one == 0, strata, n_modes) for strata in (one, bins.level)]
     tests += [ScoreTest(bins, placement, mask, one, _MODES + 2) for mask in masks]
-    columns = np.hstack([test.columns for test in tests])
-    starts = np.cumsum([test.columns.shape[1] for test in tests[:-1]])
+    columns = np.hstack([*(test.columns for test in tests), placement.programs])
+    starts = np.cumsum([test.columns.shape[1] for test in tests])
     time = np.linspace(bins.times.min(), bins.times.max(), N_LEVELS)
     readings = np.stack([_reading(bins, mask, time) for mask in masks])
 
     def summarize(sums: Sums) -> tuple[np.ndarray, ...]:
-        (fitted, explained), scores = smoother(sums), np.split(sums.products, starts)
-        p_values = np.stack([test(sums.powers, own) for test, own in zip(tests, scores, strict=True)])
+        (fitted, explained), (*scores, loadings) = smoother(sums), np.split(sums.products, starts)
+        shares = loadings**2 / sums.squares(len(rows)) - 1 / len(rows)
+        p_values = np.stack([test(sums.powers, own, shares) for test, own in zip(tests, scores, strict=True)])
         return readings @ fitted + sums.offsets, explained, p_values
 
     parts = zip(*map(summarize, binned_sums(values, rows, bins, columns)), strict=True)
