@@ -84,13 +84,9 @@ def test_groups_are_passed_on():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, 4)).repeat(2, 0) + 0.1 * rng.normal(size=(300, 4))
     adata = anndata.AnnData(X, {"donor": np.arange(300) // 2})
-    tools.dimension(adata, groups="donor", merge_repeats=False)
-    expected = torchid.estimate(X, groups=adata.obs["donor"], merge_repeats=False)
-    assert (
-        list(adata.uns["dimension"]["notes"])
-        == expected.notes
-        != torchid.estimate(X, merge_repeats=False).notes
-    )
+    tools.segments(adata, groups="donor", n_components=1, merge_repeats=False)
+    assert adata.uns["segment"]["dimensions"] == pytest.approx([4], rel=0.2)
+    assert "group" in " ".join(adata.uns["segment"]["notes"])
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,12 @@ from torchid.io import is_counts, reduce_counts
 
 def target(adata: Any, copy: bool) -> Any:
     """The object to write to. A copy of a backed one is held in memory."""
+    if copy and not _has_x(adata):
+        # `to_memory` fails on a backed file without an X.
+        slots = {
+            name: dict(getattr(adata, name)) for name in ("uns", "obsm", "varm", "obsp", "varp", "layers")
+        }
+        return type(adata)(obs=adata.obs, var=adata.var, **slots).copy()
     return adata.to_memory(copy=True) if copy else adata
 
 

@@ -20,7 +20,7 @@ Found = tuple[Tensor, Tensor, Tensor]
 
 
 class Locator:
-    """The same nearest points as `projection.project`, for data of any size and with missing values.
+    """The nearest points of a mesh, for data of any size and with missing values.
 
     A face whose enclosing ball has radius R is no nearer than ``d^2 - R^2``, for d the distance to its
     nearest corner. So only the faces about the few vertices for which that is below the squared distance to

@@ -23,7 +23,7 @@ def scatter(ax: Any, points: np.ndarray, labels: ArrayLike | None, outlined: boo
         colors = palette[codes]
     # A shuffled order keeps the last class from covering the others.
     shown = np.random.default_rng(0).permutation(len(points))[:_MAX_POINTS]
-    size = np.clip(12_000 / len(shown), 1, 30)
+    size = np.clip(20_000 / len(shown), 1.5, 30)
     style = {"edgecolors": "white", "linewidths": size / 50} if outlined else {"linewidths": 0, "alpha": 0.7}
     ax.scatter(*points[shown].T, s=size, c=colors[shown], **style)
 
