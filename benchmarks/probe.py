@@ -8,6 +8,7 @@ import sys
 import time
 from pydoc_data.topics import topics
 
+import torch
 from transformers import AutoModel, AutoTokenizer
 
 import torchid
@@ -38,11 +39,13 @@ def overhead(data):
         nonlocal bare
         for batch in data:
             start = time.perf_counter()
-            twin(**batch)
+            with torch.no_grad():
+                twin(**batch)
             bare += time.perf_counter() - start
             yield batch
 
     twin = AutoModel.from_pretrained("distilbert/distilgpt2")
+    twin(**data[0])
     torchid.probe(model, data[:2])
     start = time.perf_counter()
     profile = torchid.probe(model, interleaved())
@@ -52,7 +55,7 @@ def overhead(data):
 
 
 def largest_change(profile, data):
-    """Over the dimensions, which are mostly whole numbers, and every point of the curves over scales."""
+    """Over the dimensions and every point of the curves over scales."""
     other = torchid.probe(model, data)
     return max(
         max(

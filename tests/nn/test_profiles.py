@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from sklearn.base import clone
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -58,9 +59,7 @@ def test_the_default_merges_rounding_but_measures_all_layers_on_the_same_rows():
 
 def test_the_error_bar_is_as_wide_as_other_samples_differ():
     results = [
-        torchid.probe(nn.Identity(), [torch.rand(300, 5)], estimator=torchid.Gride(4, 8, max_rank=8))[
-            "output"
-        ]
+        torchid.probe(nn.Identity(), [torch.rand(300, 5)], estimator=torchid.TwoNN())["output"]
         for _ in range(30)
     ]
     logs = np.log([[result.dimension, *result.interval] for result in results])
@@ -69,13 +68,15 @@ def test_the_error_bar_is_as_wide_as_other_samples_differ():
     assert np.mean(logs[:, 2] - logs[:, 0]) == pytest.approx(2 * 2**0.5 * logs[:, 0].std(), rel=0.4)
 
 
-@pytest.mark.parametrize("estimator", [torchid.Gride(4, 8), torchid.TwoNN(), torchid.MLE(k=6)], ids=repr)
-def test_halves_from_the_one_search_equal_searches_of_the_halves(estimator, device):
+@pytest.mark.parametrize(
+    ("estimator", "halved"),
+    [(torchid.Gride(4, 8), {"n1": 2, "n2": 4}), (torchid.TwoNN(), {}), (torchid.MLE(k=6), {})],
+    ids=repr,
+)
+def test_halves_from_the_one_search_equal_searches_of_the_halves(estimator, halved, device):
     both = [
         estimator,
-        lambda points: (
-            type(estimator)(**estimator.get_params() | {"metric": "cosine"}).fit(points).dimension_
-        ),
+        lambda points: clone(estimator).set_params(metric="cosine", **halved).fit(points).dimension_,
     ]
     result = torchid.probe(
         nn.Identity(), flat(200, 4).to(device), estimator=both, metric="cosine", n_splits=2

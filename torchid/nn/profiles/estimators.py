@@ -186,8 +186,8 @@ class _Cloud:
         method = self._method
         if merge_repeats not in self._searches:
             shared = filter(method.shares_search, (method.estimators or {}).values())
-            needs = [(one.n_neighbors_needed, _halves_need(one)) for one in shared]
-            whole, half = map(max, zip(*needs or [(2 * _WIDEST_RANK, _WIDEST_RANK)], strict=True))
+            needs = [(one.n_neighbors_needed, _last_rank(_for_halves(one))) for one in shared]
+            whole, half = map(max, zip(*needs or [(2 * _WIDEST_RANK, _WIDEST_RANK // 2)], strict=True))
             k = max(whole, search_width(half)) if method.n_splits else whole
             self._searches[merge_repeats] = SharedSearch(self._sample.points, k, method.metric, merge_repeats)
         return self._searches[merge_repeats]
@@ -236,13 +236,13 @@ class _Cloud:
             result.dimension, result.n_points = float(fitted.dimension_), len(search.lengths)
             result.scales, result.notes = getattr(fitted, "scales_", None), list(search.notes)
             if isinstance(estimator, dimension.Gride):
-                slope = _slope(_as_curve(result.scales), _halves_need(estimator))
+                slope = _slope(_as_curve(result.scales), _last_rank(estimator))
                 result.plateau = None if slope == math.inf else slope <= _LEVEL
         else:
             result.dimension = method.fit(estimator, points)
         if method.n_splits:
             try:
-                result.halves = self._halves(estimator)
+                result.halves = self._halves(_for_halves(estimator))
                 reach = math.exp(margin(np.log(result.halves)))
                 result.interval = result.dimension / reach, result.dimension * reach
             except ValueError as error:
@@ -261,7 +261,7 @@ class _Cloud:
             if formula is not None:
                 found = formula[1](*search.ratios_in_halves(self._sides, formula[0])).tolist()
             else:
-                pairs = (search.halves(side, _halves_need(estimator)) for side in self._sides)
+                pairs = (search.halves(side, _last_rank(estimator)) for side in self._sides)
                 found = [
                     [float(self._fit_shared(estimator, half).dimension_) for half in pair] for pair in pairs
                 ]
@@ -270,7 +270,17 @@ class _Cloud:
         return np.array(found)
 
 
-def _halves_need(estimator: Any) -> int:
+def _for_halves(estimator: Any) -> Any:
+    """The estimator for half of the points. There Gride needs half its ranks to see the same scale.
+
+    At its own ranks it would look past the small clusters that decide how much it varies on real texts.
+    """
+    if isinstance(estimator, dimension.Gride) and estimator.n1 % 2 == _last_rank(estimator) % 2 == 0:
+        return _configured(estimator, "euclidean", n1=estimator.n1 // 2, n2=_last_rank(estimator) // 2)
+    return estimator
+
+
+def _last_rank(estimator: Any) -> int:
     """The neighbours behind ``dimension_``. Gride asks for more, to draw its curve."""
     if isinstance(estimator, dimension.Gride):
         return estimator.n2 or 2 * estimator.n1
@@ -283,7 +293,7 @@ def _ratio_formula(estimator: Any) -> tuple[tuple[int, int], Callable[[Tensor, T
     It serves all halves at once, which spares the default a fit for each.
     """
     if isinstance(estimator, dimension.Gride):
-        ranks = estimator.n1, _halves_need(estimator)
+        ranks = estimator.n1, _last_rank(estimator)
         return ranks, lambda ratios, mask: gride(ratios, *ranks, mask)
     plain = isinstance(estimator, dimension.TwoNN) and (estimator.method, estimator.discard_fraction) == (
         "fit",

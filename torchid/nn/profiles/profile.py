@@ -20,8 +20,8 @@ class LayerDimension(Storable):
     dimension : float
         The estimate. For the pooling "sequence", the mean over the sequences.
     interval : tuple of float
-        The error bar: where the estimate on as many other inputs falls, 95 times in 100. For "sequence" it is
-        the 95% interval of the mean, and `torchid.estimate` gives its own. NaN without ``n_splits``.
+        The error bar: where the estimate on as many other inputs falls, about 95 times in 100. For "sequence"
+        it is the 95% interval of the mean, and `torchid.estimate` gives its own. NaN without ``n_splits``.
     scales : Scales or None
         The dimension against scale, if the estimator has such a curve.
     plateau : bool or None
@@ -45,7 +45,8 @@ class LayerDimension(Storable):
     others : dict
         The results of the further estimators by name; by default that of "TwoNN".
     halves : ndarray of shape (splits, 2) or None
-        The estimates on disjoint halves of the inputs, from which the error bar comes.
+        The estimates on disjoint halves of the inputs, from which the error bar comes. Gride takes half its
+        ranks there, which keeps its scale.
     activations : Tensor of shape (rows, features) or None
         The rows, if they were kept.
     positions : ndarray of shape (rows,) or None
