@@ -24,4 +24,5 @@ tokens = tokenizer(texts, padding=True, truncation=True, max_length=16, return_t
 
 profile = torchid.probe(model, tokens, pooling=["auto", "mean", "last"])
 print(profile)
+print("peak:", *profile.peak)
 profile.plot().figure.savefig("distilgpt2.png", dpi=150)

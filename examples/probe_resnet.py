@@ -31,4 +31,5 @@ batches = (
 
 profile = torchid.probe(model, batches, pooling=["mean", "flatten"])
 print(profile)
+print("peak:", *profile.peak)
 profile.plot().figure.savefig("resnet50.png", dpi=150)

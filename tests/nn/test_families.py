@@ -1,7 +1,10 @@
 """Tiny random Hugging Face models: the probe of padded batches equals hooks on one input at a time."""
 
 import re
+import zlib
+from pathlib import Path
 
+import matplotlib.pyplot as plt
 import peft
 import pytest
 import torch
@@ -208,3 +211,17 @@ def test_offloaded_weights(tmp_path):
     disk_offload(model, tmp_path, "cpu", offload_buffers=True)
     assert all(parameter.is_meta for parameter in model.parameters())
     torch.testing.assert_close(probe(model, batches(inputs, SIZE, "left")).activations(), expected)
+
+
+def test_the_tutorial_runs_on_a_stand_in_for_its_model(tmp_path, monkeypatch):
+    def tokenizer(texts, truncation, max_length):
+        words = (text.split()[:max_length] for text in texts[:200])
+        return {"input_ids": [[zlib.crc32(word.encode()) % 200 for word in own] for own in words]}
+
+    monkeypatch.setattr(hf.AutoTokenizer, "from_pretrained", lambda name: tokenizer)
+    monkeypatch.setattr(hf.AutoModel, "from_pretrained", lambda name: gpt2().transformer)
+    page = (Path(__file__).parents[2] / "docs/tutorials/language-model.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"^```python.*?\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), {})
+    plt.close("all")
+    assert (tmp_path / "language-model.png").exists()

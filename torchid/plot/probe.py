@@ -68,7 +68,9 @@ def plot_profile(profile: Any, ax: Any = None, label: str | None = None) -> Any:
     hollow_drawn = any(result.plateau is False for results in drawn.values() for result in results.values())
     if hollow_drawn and _NO_PLATEAU not in ax.get_legend_handles_labels()[1]:
         ax.scatter([], [], color="white", edgecolors="0.3", label=_NO_PLATEAU)
-    _name_ticks(ax.xaxis, layers)
+    # Of several profiles on one Axes, the deepest names the layers.
+    if len(ax.containers) == len(drawn) or len(layers) > max(ax.get_xticks()):
+        _name_ticks(ax.xaxis, layers)
     ax.set(ylabel="intrinsic dimension", ylim=(0, 1.05 * ax.dataLim.y1))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
