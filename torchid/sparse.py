@@ -83,7 +83,7 @@ class SparseRows(Tensor):
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.contiguous().to(*args, **kwargs)
 
-    def double(self) -> Tensor:  # type: ignore[override]
+    def double(self) -> Tensor:
         return self.to(torch.float64)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
@@ -92,10 +92,10 @@ class SparseRows(Tensor):
     def _with(self, rows: Tensor) -> "SparseRows":
         return SparseRows(self._matrix, self.graph, rows)
 
-    def detach(self) -> "SparseRows":  # type: ignore[override]
+    def detach(self) -> "SparseRows":
         return self
 
-    def reshape(self, *shape: Any) -> Tensor:  # type: ignore[override]
+    def reshape(self, *shape: Any) -> Tensor:
         shape = torch.empty(self.shape, device="meta").reshape(*shape).shape
         return (
             self._with(self._rows.reshape(shape[:-1]))
@@ -105,10 +105,10 @@ class SparseRows(Tensor):
 
     view = reshape  # type: ignore[assignment]
 
-    def flatten(self, *axes: Any, **named: Any) -> Tensor:  # type: ignore[override]
+    def flatten(self, *axes: Any, **named: Any) -> Tensor:
         return self.reshape(torch.empty(self.shape, device="meta").flatten(*axes, **named).shape)
 
-    def index_select(self, dim: int, index: Tensor) -> Tensor:  # type: ignore[override]
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
         return self[(slice(None),) * (dim % self.ndim) + (index,)]
 
     def __getitem__(self, index: Any) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -26,12 +25,10 @@ from torchid.memory import budget
 from torchid.neighbors.approximate import approximate
 from torchid.neighbors.backends.chain import BACKENDS
 from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.graph import ROUNDED_ZERO, graph_from_arrays
 from torchid.neighbors.space import Space
 from torchid.sparse import SparseRows, stored_values
 from torchid.state import Storable
-
-# A distance from a point to itself may be rounding error, up to this share of its row's largest.
-_ZERO_DIAGONAL = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,33 +111,8 @@ class Neighbors(Storable):
         >>> neighbors.indices.shape, round(torchid.TwoNN().fit(neighbors).dimension_)
         ((500, 5), 3)
         """
-        lengths, columns = (
-            as_tensor(distances, "distances").detach().cpu(),
-            as_tensor(indices, "indices").cpu(),
-        )
-        if lengths.ndim != 2 or lengths.shape != columns.shape or columns.is_floating_point():
-            raise ValueError(
-                "distances and integer indices, in that order, must share a shape (points, k); got "
-                f"{lengths.dtype} {tuple(lengths.shape)} and {columns.dtype} {tuple(columns.shape)}."
-            )
-        lengths, columns, n_points = lengths.to(float_type(lengths.dtype)), columns.long(), len(columns)
-        if bool((columns >= n_points).any()):
-            raise ValueError(
-                f"indices name row {int(columns.max())} of {n_points}: each point needs its own row."
-            )
-        rows = torch.arange(n_points, device="cpu")[:, None].expand_as(columns)
-        listed = (columns >= 0) & (columns != rows)
-        if metric in ("sqeuclidean", "cosine"):
-            # Rounding can leave the square for a copy just below 0.
-            lengths = lengths.masked_fill(
-                (lengths < 0) & (lengths > -_ZERO_DIAGONAL * lengths[listed].max()), 0
-            )
-            lengths = lengths.sign() * (lengths.abs() * (1 + (metric == "cosine"))).sqrt()
-        entries = lengths[listed].numpy(), (rows[listed].numpy(), columns[listed].numpy())
-        graph = scipy.sparse.csr_array(entries, (n_points, n_points))
-        if graph.nnz < len(entries[0]):
-            raise ValueError("A row of indices names the same neighbour twice.")
-        found = knn(SparseRows(graph), max(1, int(listed.sum(1).min())), "precomputed")
+        graph = graph_from_arrays(distances, indices, metric)
+        found = knn(SparseRows(graph), max(1, int(np.diff(graph.indptr).min())), "precomputed")
         return Output.like(distances)(found)
 
 
@@ -307,8 +279,8 @@ def _without_padding(points: Tensor, present: Tensor, metric: str) -> Tensor:
 
 def _has_similarities(matrix: Tensor) -> bool:
     if isinstance(matrix, SparseRows):
-        return bool((matrix.tocsr().diagonal() > _ZERO_DIAGONAL * matrix.tocsr().max()).any())
-    return bool((matrix.diagonal(dim1=1, dim2=2) > _ZERO_DIAGONAL * matrix.amax(-1)).any())
+        return bool((matrix.tocsr().diagonal() > ROUNDED_ZERO * matrix.tocsr().max()).any())
+    return bool((matrix.diagonal(dim1=1, dim2=2) > ROUNDED_ZERO * matrix.amax(-1)).any())
 
 
 def count_points(cloud: Cloud) -> Tensor:

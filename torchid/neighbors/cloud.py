@@ -9,10 +9,11 @@ from torch import Tensor
 from torchid.distributed import Group, gather_objects, raise_on_all_ranks, rank, ring
 from torchid.inputs import float_type
 from torchid.memory import budget, check_memory, chunks
+from torchid.neighbors.graph import nearest_in_graph
 from torchid.neighbors.index import Index
 from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import EUCLIDEAN, Space
-from torchid.neighbors.sparse import SparseIndex, nearest_in_graph, suits_sparse_index
+from torchid.neighbors.sparse import SparseIndex, suits_sparse_index
 from torchid.numerics import flagged_rows, take_rows
 from torchid.sparse import SparseRows, stored_values
 
@@ -122,8 +123,8 @@ class Cloud:
         n_clouds, n_points, n_features = self.points.shape
         with raise_on_all_ranks(self.group):
             check_memory(32 * own.numel() * k, f"{k:,} neighbours of {own.numel():,} points", self.device)
-        if found := self._search_sparse(queries, k, own):
-            return found[0].to(self.device, self.dtype), found[1].to(self.device)
+        if sparse := self._search_sparse(queries, k, own):
+            return sparse[0].to(self.device, self.dtype), sparse[1].to(self.device)
         # A few clouds at a time keep their tiles in the CPU's cache.
         batches = chunks(n_clouds, n_points * n_features + own.shape[1] * (n_points + 8 * k), self.device)
         if len(batches) > 1:
@@ -169,7 +170,7 @@ class Cloud:
             fits_a_gpu = self.device.type != "cpu" and len(self._parts(points.shape[1])) == 1
             if not fits_a_gpu and suits_sparse_index(points, self.space):
                 self._sparse = SparseIndex(points, self.mask, self.space)
-        return self._sparse and self._sparse.nearest(queries, k, own)
+        return None if self._sparse is None else self._sparse.nearest(queries, k, own)
 
     def _prepare(self, points: Tensor) -> Tensor:
         points = self.space.prepare(points.detach(), self.device)

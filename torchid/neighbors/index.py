@@ -13,7 +13,7 @@ from torchid.neighbors.redundancy.identical import identical_rows
 from torchid.neighbors.space import Space
 from torchid.numerics import flagged_rows, take_rows
 
-_LOG = logging.getLogger("torchid.neighbors")
+LOG = logging.getLogger("torchid.neighbors")
 _WIDENING = 4
 # The last back end measures every pair. While a candidate costs less, more of them may see past a knot.
 _PAIRS_PER_CANDIDATE = 128
@@ -135,7 +135,7 @@ class Index:
                     values[:, rows] = found
                 else:
                     values[0].index_copy_(0, rows, found[0])
-        _LOG.info(
+        LOG.info(
             "%d queries x %d points, %d candidates each: %s", own.numel(), points.shape[1], count, proposer
         )
         return whole, count

@@ -1,4 +1,4 @@
-"""The exact search of sparse rows, and of a user's own graph of distances. Both run on the CPU."""
+"""The exact search of sparse rows, on the CPU."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchid.inputs import float_type
 from torchid.memory import budget, chunks
+from torchid.neighbors.index import LOG
 from torchid.neighbors.redundancy.identical import identical_rows
 from torchid.neighbors.select import first_columns, keep_nearest
 from torchid.neighbors.space import Space, round_last_bits
@@ -131,6 +132,9 @@ class SparseIndex:
         if queries is not self._source:
             asking = self._prepared(_as_csr(queries))
             dense, rare, norms = self._split(asking)
+        LOG.info(
+            "%d queries x %d points: sparse products, %d columns dense", own.numel(), n_points, dense.shape[1]
+        )
         dense, own, count = torch.nn.functional.pad(dense, (0, 1), value=1), own[0].cpu(), min(k, n_points)
         squares, indices = norms.new_full((len(own), k), _FAR), own.new_zeros(len(own), k)
         parts = chunks(len(own), 4 * len(self._table), _HOST, least=_FEWEST_ROWS)
@@ -239,18 +243,3 @@ def _as_csr(rows: Tensor) -> scipy.sparse.csr_array:
     at = rows[0].bool().nonzero().unbind(1)
     entries = rows[0][at].double().cpu().numpy(), tuple(axis.cpu().numpy() for axis in at)
     return scipy.sparse.csr_array(entries, tuple(rows.shape[1:]))
-
-
-def nearest_in_graph(queries: SparseRows, k: int, own: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """``(1, queries, k)`` lengths and indices from each query's stored distances; inf where they run out."""
-    graph = queries.tocsr().tocoo()
-    usable = graph.col != own.cpu().numpy().ravel()[graph.row]
-    if mask is not None:
-        usable &= mask[0].cpu().numpy()[graph.col]
-    rows, columns, values = graph.row[usable], graph.col[usable], graph.data[usable]
-    order = np.lexsort((values, rows))
-    ranks = np.arange(len(rows)) - np.searchsorted(rows, np.arange(graph.shape[0]))[rows]
-    lengths, indices = np.full((graph.shape[0], k), np.inf), np.zeros((graph.shape[0], k), np.int64)
-    at, order = (rows[ranks < k], ranks[ranks < k]), order[ranks < k]
-    lengths[at], indices[at] = values[order], columns[order]
-    return torch.from_numpy(lengths)[None], torch.from_numpy(indices)[None]

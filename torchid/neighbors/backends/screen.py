@@ -144,7 +144,7 @@ def _sums_halves_in_float32() -> bool:
     """Whether ``bmm(out_dtype=)`` works. It refuses float16 accumulation, and ROCm's CK library."""
     cuda = torch.backends.cuda
     return not cuda.matmul.allow_fp16_accumulation and not (
-        torch.version.hip and cuda.preferred_blas_library().name == "Ck"
+        torch.version.hip and str(cuda.preferred_blas_library()).endswith("Ck")
     )
 
 

@@ -27,7 +27,11 @@ TILE = 128
 """The scan pairs this many rows with as many points, which stay in the cache meanwhile."""
 # Added to a key's bits, so that none is a subnormal number, which the CPU may be set to read as 0.
 _KEY_OFFSET = 1 << 52
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "nnan"}, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "nnan"},
+    "error_model": "numpy",
+    "_nrt": False,
+}
 _inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
