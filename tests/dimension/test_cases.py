@@ -114,6 +114,14 @@ def test_sparse_rows_give_the_dense_answer_and_stay_sparse(name, metric, monkeyp
     assert estimator.fit(wide).dimension_ == pytest.approx(expected, rel=1e-5)
 
 
+def test_sparse_patches_that_use_different_columns():
+    X = np.r_[G[:150] * [1, 0, 0, 0, 0] + [20, 0, 0, 0, 0], G[150:] * [0, 1, 1, 1, 1]]
+    local = dimension.LocalPCA(30, "kaiser")
+    with torchid.memory_budget(2**20):
+        found = local.fit(scipy.sparse.csr_array(X)).dimension_pw_
+    np.testing.assert_array_equal(found, local.fit(X).dimension_pw_)
+
+
 @pytest.mark.parametrize("name", METRIC)
 def test_the_metric_is_used_everywhere(fit, name):
     box = np.random.default_rng(0).random((300, 3))

@@ -88,7 +88,11 @@ class Patches:
         if self.space.metric == "precomputed":
             return self.source[at[:, :, None], at[:, None] % self.source.shape[1]].to(rows.device)
         points = self.source.index_select(0, at.flatten()).view(*rows.shape, -1)
-        return (used_columns(points) if self._drops_columns else points).to(rows.device)
+        if self._drops_columns:
+            # Enough columns stay for a spectrum to be as long as that of the dense patch.
+            points, least = used_columns(points), min(points.shape[1:])
+            points = torch.nn.functional.pad(points, (0, max(0, least - points.shape[-1])))
+        return points.to(rows.device)
 
     @property
     def _drops_columns(self) -> bool:
