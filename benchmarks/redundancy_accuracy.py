@@ -1,11 +1,13 @@
 """The tables of docs/redundancy.md.
 
-python -m benchmarks.redundancy_accuracy simulated|independent|real
+python -m benchmarks.redundancy_accuracy simulated|independent|real|time
 """
 
 import os
 import sys
+import timeit
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -91,5 +93,15 @@ def real_table():
         print(f"| {name} | {counts} |", *(f"{fit.dimension_:.1f} |" for fit in fits))
 
 
+def time_table():
+    print("| Rows | `TwoNN` | not merged | Ratio |")
+    for shape in (1000, 20), (5000, 3), (5000, 50), (20_000, 100), (64, 256, 128):
+        X = datasets.random_manifold(np.prod(shape[:-1]), min(8, shape[-1]), shape[-1], random_state=SEED)
+        fits = [partial(torchid.TwoNN(merge_repeats=merge).fit, X.view(shape)) for merge in (True, False)]
+        on, off = (1000 * min(timeit.repeat(fit, number=1, repeat=7)) for fit in fits)
+        print(f"| {' x '.join(f'{n:,}' for n in shape)} | {on:.1f} ms | {off:.1f} ms | {on / off:.2f} |")
+
+
 if __name__ == "__main__":
-    {"simulated": simulated_table, "independent": independent_table, "real": real_table}[sys.argv[1]]()
+    tables = simulated_table, independent_table, real_table, time_table
+    {table.__name__: table for table in tables}[f"{sys.argv[1]}_table"]()

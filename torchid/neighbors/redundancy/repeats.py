@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchid.memory import chunks
 from torchid.neighbors.redundancy.identical import COPY_GAP
 
 MOST_REPEATS = 11
@@ -50,6 +51,14 @@ def gaps(lengths: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     """``(batch, rows, m)`` log ratios across the gap after each m-th neighbour, and minus the log of their
     chances. Whatever d is, a spacing exceeds x times the mean of n others with chance ``(1 + x / n)^-n``.
     """
+    # Outliers that lie together are far from the rest, yet no nearer to each other than rows usually are.
+    usual = quantile(lengths[..., :WIDTH].nan_to_num(posinf=0.0).amax(-1), valid, 0.5).log()[..., None]
+    parts = chunks(valid.shape[1], 8 * WIDTH * len(valid), lengths.device)
+    widths, surprise = zip(*(_gaps(lengths[:, part], valid[:, part], usual) for part in parts), strict=True)
+    return torch.cat(widths, 1), torch.cat(surprise, 1)
+
+
+def _gaps(lengths: Tensor, valid: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
     lengths = pad(lengths[..., :WIDTH].double(), (0, max(WIDTH - lengths.shape[-1], 0)), value=math.inf)
     ranks, logs = torch.arange(1, WIDTH, device=lengths.device), lengths.log()
     spacings, m = ranks * logs.diff(), MOST_REPEATS
@@ -59,8 +68,6 @@ def gaps(lengths: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     n_beyond = (counts[..., _BEYOND:] - counts[..., :m]).clamp_min(1)
     beyond = (sums[..., _BEYOND:] - sums[..., :m]) / n_beyond
     around = (sums[..., _NEXT : _NEXT + m] - spacings[..., :m]) / (ranks[:m] + _NEXT - 1)
-    # Outliers that lie together are far from the rest, yet no nearer to each other than rows usually are.
-    usual = quantile(logs.nan_to_num(posinf=-math.inf).amax(-1), valid, 0.5)[..., None]
     widths = (logs[..., 1 : m + 1].minimum(usual) - logs[..., :m]).where(known[..., :m] & valid[..., None], 0)
     # A curved manifold comes back near itself, so up to a point it may be a dimension thinner than beyond.
     excess = widths / beyond.maximum(around).clamp_min(1 / HIGHEST_DIMENSION) - widths.clamp_max(_BENT)
@@ -78,11 +85,9 @@ def pooled_evidence(surprise: Tensor, n_rows: Tensor, excess: float, size: Tenso
     times what it should. This is Berk and Jones's statistic: many small gaps convince where one does not.
     """
     ordered, order = surprise.sort(1, descending=True)
-    n_rows = n_rows[:, None, None]
+    n_rows = n_rows[:, None, None].clamp_min(1)
     # Copies that no chance explains would otherwise vouch for every pair that chance does.
-    plain = ((ordered - (excess * n_rows.clamp_min(1)).log() - _PLAIN[0]) / (_PLAIN[1] - _PLAIN[0])).clamp(
-        0, 1
-    )
+    plain = ((ordered - (excess * n_rows).log() - _PLAIN[0]) / (_PLAIN[1] - _PLAIN[0])).clamp(0, 1)
     aside = plain.cumsum(1) * (1 - plain)
     found = torch.arange(1, surprise.shape[1] + 1, device=surprise.device)[:, None] - aside
     log_ratio = ((found / (excess * (n_rows - aside).clamp_min(1))).log() + ordered).clamp_min(0)
