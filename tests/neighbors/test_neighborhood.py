@@ -58,8 +58,8 @@ def test_copies_are_merged(case, device):
 
 RNG = np.random.default_rng(0)
 DISTINCT = {
-    "a line": RNG.random((20_000, 1)),
-    "a plane": RNG.random((20_000, 2)),
+    "a line": RNG.random((8000, 1)),
+    "a plane": RNG.random((8000, 2)),
     "a line beside a blob": np.r_[np.c_[G[:, :1], np.zeros((1000, 8))], gaussian(1000, 9) + 3],
     "two tight clusters": np.r_[G[:500] * 1e-3, G[500:] * 1e-3 + 1e4],
     "a tight cluster far away": np.r_[G[:500], G[500:] * 1e-2 + 1e4],

@@ -180,11 +180,12 @@ def test_every_form_of_the_data_gives_the_same_points(device):
         )
 
 
-def test_small_stated_groups_become_their_first_row(device):
-    X, subjects = repeated(flat(100, 3), 3, 0.5)
+@pytest.mark.parametrize(("n_groups", "size"), [(5, 12), (20, 15)])
+def test_small_stated_groups_become_their_first_row(n_groups, size, device):
+    X, subjects = repeated(flat(n_groups, 3), size, 0.5)
     names = pd.Series([f"subject {subject}" if subject else None for subject in subjects])
     found = find_neighborhood(X, 2, groups=names, merge_repeats=False, device=device)
-    first = np.where(subjects > 0, np.unique(subjects, return_index=True)[1][subjects], np.arange(300))
+    first = np.where(subjects > 0, np.unique(subjects, return_index=True)[1][subjects], np.arange(len(X)))
     np.testing.assert_array_equal(found.kept[found.inverse].tolist(), first)
     assert topics(found) == ["Groups"]
 
@@ -194,8 +195,8 @@ def test_large_stated_groups_never_neighbour_themselves(device):
     found = find_neighborhood(X, 5, groups=batches, device=device)
     table = np.where(batches[:, None] == batches, np.inf, all_distances(X, X))
     np.testing.assert_array_equal(array(found.indices), table.argsort()[:, :5])
-    views, images = repeated(flat(40, 6), 30, 0.05)
-    assert find_neighborhood(views, 2, groups=images, device=device).n_points == 40
+    views, images = repeated(flat(30, 6), 40, 0.05)
+    assert find_neighborhood(views, 2, groups=images, device=device).n_points == 30
 
 
 def on_shards(rank, group, clouds, bounds):

@@ -35,10 +35,14 @@ def _per_group(numbers: Tensor, values: Tensor, reduce: str = "sum") -> Tensor:
 
 
 def first_of_small_groups(numbers: Tensor, present: Tensor) -> Tensor:
-    """``(batch, points)``: the first present row of each row's group, or the row itself in a large group."""
+    """``(batch, points)``: the first present row of each row's group, or the row itself in a large group.
+
+    A group is small if it could be repeats, or if the cloud has at least as many groups as it has rows.
+    """
     rows = torch.arange(numbers.shape[1], device=numbers.device).expand_as(numbers)
-    small = present & (_per_group(numbers, present) <= MOST_REPEATS + 1)
-    return _per_group(numbers, rows.where(present, numbers.shape[1]), "amin").where(small, rows)
+    first = _per_group(numbers, rows.where(present, numbers.shape[1]), "amin")
+    most = (first == rows).sum(1, keepdim=True).clamp_min(MOST_REPEATS + 1)
+    return first.where(present & (_per_group(numbers, present) <= most), rows)
 
 
 def separate_large_groups(lists: NeighborLists, numbers: Tensor) -> Tensor:
