@@ -239,7 +239,12 @@ def find_neighborhood(
         [_NOTES[reason].format(f"{n:,} of {int(n_input.sum()):,}") for reason, n in merged.items() if n]
         + bool(too_short) * [_SHORT_RECORDING],
         process_group,
-        (cloud.restricted(cloud.mask), original, given),
+        # A fresh cloud does not keep the search's tables alive.
+        (
+            Cloud(cloud.points, cloud.space, cloud.mask, cloud.device, "auto", cloud.group, cloud.labels),
+            original,
+            given,
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """The neighbour search for layers: custom ops that compile, with a sparse backward pass."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -131,11 +132,11 @@ def _pulls(
     # Sorted by their far end, the pairs sum in a fixed order, which a scatter on CUDA would not.
     sorted_ends, order = ends.flatten().sort(stable=True)
     offsets = torch.searchsorted(sorted_ends, torch.arange(len(table), device=points.device))
-    incoming = {"offsets": offsets, "per_sample_weights": -weights.flatten()[order], "mode": "sum"}
-    sources = order // ends.shape[1]
-    degree = weights.sum(1, keepdim=True) - embedding_bag(sources, torch.ones_like(table[:, :1]), **incoming)
+    sources, pushes = order // ends.shape[1], -weights.flatten()[order]
+    incoming = partial(embedding_bag, sources, offsets=offsets, per_sample_weights=pushes, mode="sum")
+    degree = weights.sum(1, keepdim=True) - incoming(torch.ones_like(table[:, :1]))
     pulls = embedding_bag(ends, table, per_sample_weights=-weights, mode="sum")
-    pulls += embedding_bag(sources, table, **incoming)
+    pulls += incoming(table)
     return pulls.addcmul_(table, degree).view(points.shape)
 
 

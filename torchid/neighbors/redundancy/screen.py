@@ -13,8 +13,9 @@ from torchid.neighbors.redundancy.lists import NeighborLists
 from torchid.neighbors.redundancy.repeats import HIGHEST_DIMENSION, MOST_REPEATS, WIDTH
 from torchid.numerics import median, take_rows
 
-# The rows with the nearest second neighbour, and as many with the widest first gap; then one row in some.
-_CHOSEN, _ONE_IN, _FEWEST, _MOST = 4, 32, 16, 256
+# The rows with the nearest second neighbour, and as many with the widest first gap. Then rows spread evenly:
+# the most if their lists are at hand, else the root of their number, by which the cost fades as they grow.
+_CHOSEN, _FEWEST, _MOST = 4, 16, 256
 # The rival to independence: this share of the rows have a spacing whose rate is lower by this share.
 _SHARE, _SLOWER = 0.3, 0.6
 # The log likelihood ratio that raises the alarm. It is low, since a false alarm costs only time.
@@ -51,7 +52,7 @@ def screen(lists: NeighborLists) -> Signs:
     scores = scores if valid is None else scores.where(valid[:, None], math.inf)
     chosen = scores.topk(n_chosen := min(_CHOSEN, n_rows), largest=False).indices.flatten(1)
     # Multiples of the golden ratio share no stride with the rows.
-    count = min(max(n_rows // (1 if is_wide else _ONE_IN), _FEWEST), _MOST, n_rows)
+    count = min(_MOST if is_wide else max(math.isqrt(n_rows), _FEWEST), _MOST, n_rows)
     spread = (torch.arange(count, device=cloud.device) * 0.618034).frac_().expand(len(rows), -1)
     if valid is None:
         places = torch.cat([chosen, (spread * n_rows).long()], 1)
@@ -92,8 +93,6 @@ def screen(lists: NeighborLists) -> Signs:
 def _spans(cloud: Cloud, rows: Tensor) -> Tensor:
     """``(batch, n)`` lengths from the first of a few rows, which show the cloud's extent."""
     some = cloud.space.prepare(take_rows(cloud.points, rows), cloud.device)
-    return (
-        some[:, 0].nan_to_num(posinf=0.0)
-        if cloud.space.metric == "precomputed"
-        else cloud.space.norm(some - some[:, :1])
-    )
+    if cloud.space.metric == "precomputed":
+        return some[:, 0].nan_to_num(posinf=0.0)
+    return cloud.space.norm(some - some[:, :1])
