@@ -42,7 +42,7 @@ def energy(X, nodes, edges, stretch=0.01, bend=0.1):
 def our_graph(kind, n_nodes, X):
     import torchid
 
-    graph = getattr(torchid, f"Principal{kind}")(n_nodes).fit(X)
+    graph = getattr(torchid, f"Principal{kind}")(n_nodes, branching_penalty=0).fit(X)
     return graph.nodes_, graph.edges_
 
 
@@ -65,6 +65,30 @@ def graph_job(kind, n_points, n_features, n_nodes, peer=True):
         partial(our_graph, kind, n_nodes),
         {"elpigraph-python": partial(their_graph, kind, n_nodes)} if peer else {},
         as_good,
+        warm_up=partial(branching, 300, 3),
+    )
+
+
+def default_tree(X):
+    import torchid
+
+    tree = torchid.PrincipalTree().fit(X)
+    return tree.nodes_, tree.edges_
+
+
+def leaves(X, ours, theirs):
+    counts = [int((np.bincount(edges.ravel()) == 1).sum()) for _, edges in (ours, theirs)]
+    return f"{counts[0]} ends and {len(ours[0])} nodes; the peer has {counts[1]} ends"
+
+
+def default_job(n_points, peer_nodes=None):
+    peers = {f"elpigraph-python, {peer_nodes} nodes": partial(their_graph, "Tree", peer_nodes)}
+    return Job(
+        f"Default tree, {n_points:,} x 20",
+        partial(branching, n_points, 20),
+        default_tree,
+        peers if peer_nodes else {},
+        leaves,
         warm_up=partial(branching, 300, 3),
     )
 
@@ -140,6 +164,8 @@ def map_jobs(dtype):
 
 
 JOBS = [
+    default_job(10_000, 50),
+    default_job(1_000_000),
     graph_job("Tree", 1000, 3, 30),
     graph_job("Tree", 10_000, 20, 50),
     graph_job("Tree", 100, 5000, 30),

@@ -5,6 +5,7 @@ The parts are ``maps``, ``graphs`` and ``energies``. All read TORCHID_DATA; the 
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from examples.genome_tree import triplet_components
 from torchid import ElasticMap, PrincipalCurve, PrincipalTree, metrics
 
 DATA = Path(os.environ["TORCHID_DATA"])
+plain_tree = partial(PrincipalTree, branching_penalty=0)
 
 
 def expression(name):
@@ -75,20 +77,20 @@ def noisy_curves(make):
 def graphs():
     clean, noisy = (np.loadtxt(DATA / f"tree23{suffix}.data") for suffix in ("", "_noise_50percents"))
     for radius in ("auto", None):
-        ratio = rms(PrincipalTree(trimming_radius=radius).fit(noisy), clean) / rms(
-            PrincipalTree().fit(clean), clean
+        ratio = rms(plain_tree(trimming_radius=radius).fit(noisy), clean) / rms(
+            plain_tree().fit(clean), clean
         )
         print(f"tree23 with 50% noise, radius {radius}: {ratio:.2f} of the clean fit's distance")
-    noisy_curves(lambda radius: PrincipalCurve(trimming_radius=radius))
+    noisy_curves(lambda radius: PrincipalCurve(trimming_radius=radius, branching_penalty=0))
 
     X, labels = expression("tissues")
-    along, same = PrincipalTree().fit(X).graph_distances(X), labels[:, None] == labels
+    along, same = plain_tree().fit(X).graph_distances(X), labels[:, None] == labels
     within, between = along[same & ~np.eye(len(X), dtype=bool)].mean(), along[~same].mean()
     print(f"tissues: mean distance along the tree {within:.1f} within a tissue, {between:.1f} between")
 
     X = triplet_components((DATA / "ccrescentus.fa").read_bytes())
     _, phases, pure = pd.read_csv(DATA / "ccrescentus_phases.csv").to_numpy().T
-    for penalty in (0.0, 0.01):
+    for penalty in (0.0, 0.01, "auto"):
         tree = PrincipalTree(branching_penalty=penalty).fit(X)
         counts = pd.crosstab(tree.nearest_node(X)[pure == 1], phases[pure == 1])
         agreement = adjusted_rand_score(phases[pure == 1], tree.predict(X)[pure == 1])

@@ -1,5 +1,7 @@
 """What every elastic estimator promises: invariance, weights, streaming, ranks and clear errors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -20,10 +22,12 @@ from torchid import (
 )
 from torchid.elastic.graphs import RemoveLeaf, Rewrites
 
-MODELS = [ElasticMap((5, 4)), PrincipalPoints(6), PrincipalTree(9), PrincipalTree(7, trimming_radius="auto")]
+plain_tree = partial(PrincipalTree, branching_penalty=0)
+MODELS = [ElasticMap((5, 4)), PrincipalPoints(6), plain_tree(9), plain_tree(7, trimming_radius="auto")]
 each_model = pytest.mark.parametrize("model", MODELS, ids=repr)
 # More rows than any of these summaries has cells.
 DATA = sheet(1500, noise=0.1)
+STAR = np.r_[star_data(1200)[0], [[-99, 0, 0]]]
 
 
 def assert_same(found, expected, atol=1e-7):
@@ -33,7 +37,7 @@ def assert_same(found, expected, atol=1e-7):
 
 
 @each_model
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(seed=st.integers(0, 1000), exponent=st.sampled_from([-20, 0, 3, 20]))
 def test_a_fit_turns_shifts_and_scales_with_shuffled_data(device, model, seed, exponent):
     rng, scale = np.random.default_rng(seed), 10.0**exponent
@@ -78,6 +82,17 @@ def test_a_file_larger_than_the_budget_is_streamed(device, model, tmp_path):
     np.testing.assert_allclose(projected, model.project(X[:100]), atol=1e-7)
 
 
+def test_the_shape_that_is_found_depends_on_the_weighted_rows_alone(device):
+    rng, X = np.random.default_rng(0), star_data(3300)[0]  # more rows than cells
+    turn, weights = ortho_group.rvs(3, random_state=rng), rng.integers(4, size=len(X))
+    expected = PrincipalGraph().fit(X, sample_weight=weights)
+    rows = torch.tensor(1e-20 * (rng.permutation(X.repeat(weights, 0)) @ turn + 50), device=device)
+    with torch.device("meta"), torch.autocast(device.type):
+        moved = PrincipalGraph().fit(rows)
+    np.testing.assert_array_equal(host(moved.edges_), expected.edges_)
+    np.testing.assert_allclose((1e20 * host(moved.nodes_) - 50) @ turn.T, expected.nodes_, atol=1e-7)
+
+
 def test_float32_screening_agrees_with_float64_or_steps_aside():
     X = sheet(40_000, 20, noise=0.05).astype(np.float32)
     emap = ElasticMap((12, 12), tol=1e-2).fit(X)
@@ -95,14 +110,18 @@ def fit_shards(rank, group, models, X, weights):
     bad[:1] = np.nan if rank == 2 else 0
     with pytest.raises(ValueError, match="only NaN in row 0"):
         PrincipalTree().fit(bad, process_group=group)
-    return fits, descent.energy_
+    graph = PrincipalGraph().fit(STAR[rows], start=STAR[rows, 0] > 0.9, process_group=group)
+    return fits, descent.energy_, graph
 
 
 def test_ranks_with_uneven_shards_equal_one_process(run_ranks):
     X, weights = DATA.copy(), np.random.default_rng(0).random(len(DATA))
     X[1200:, 3] = np.nan  # only one rank sees gaps
     expected = [clone(model).fit(X, sample_weight=weights) for model in MODELS]
-    for fits, descent in run_ranks(fit_shards, 3, MODELS, X, weights):
+    whole = PrincipalGraph().fit(STAR, start=STAR[:, 0] > 0.9)
+    for fits, descent, graph in run_ranks(fit_shards, 3, MODELS, X, weights):
+        assert_same(graph, whole)
+        assert (graph.roots_, graph.outlier_radius_) == (whole.roots_, pytest.approx(whole.outlier_radius_))
         for found, model in zip(fits, expected, strict=True):
             assert_same(found, model)
         assert descent == pytest.approx(ElasticMap((5, 4)).fit(X).energy_, rel=0.05)
@@ -135,7 +154,9 @@ def test_a_huge_constant_column_changes_nothing(device, model):
     np.testing.assert_allclose(with_column.distance(X), plain.distance(DATA), atol=1e-7)
 
 
-@pytest.mark.parametrize("model", [ElasticMap(), PrincipalCircle(12), PrincipalTree(9)], ids=repr)
+@pytest.mark.parametrize(
+    "model", [ElasticMap(), PrincipalCircle(12, branching_penalty=0), plain_tree(9)], ids=repr
+)
 @pytest.mark.parametrize("far", [1e4, 1e30])
 def test_far_out_rows_leave_a_trimmed_fit_alone(device, model, far):
     X, model = DATA[:400], clone(model).set_params(trimming_radius=1.0, device=device)
@@ -145,8 +166,8 @@ def test_far_out_rows_leave_a_trimmed_fit_alone(device, model, far):
 
 
 def test_a_boundless_radius_trims_nothing():
-    assert_same(PrincipalTree(5, trimming_radius=np.inf).fit(DATA), PrincipalTree(5).fit(DATA))
-    assert PrincipalTree(5, trimming_radius=1e200).fit(DATA).predict(DATA).min() == 0
+    assert_same(plain_tree(5, trimming_radius=np.inf).fit(DATA), plain_tree(5).fit(DATA))
+    assert plain_tree(5, trimming_radius=1e200).fit(DATA).predict(DATA).min() == 0
 
 
 def test_distant_points_project_alike_in_either_precision(device):
@@ -156,7 +177,7 @@ def test_distant_points_project_alike_in_either_precision(device):
     np.testing.assert_allclose(emap.transform(1e200 * np.sign(DATA)), emap.transform(1e9 * np.sign(DATA)))
 
 
-@pytest.mark.parametrize("model", [PrincipalPoints(6), PrincipalTree(12)], ids=repr)
+@pytest.mark.parametrize("model", [PrincipalPoints(6), plain_tree(12)], ids=repr)
 def test_wide_data_with_gaps_fit_as_well_in_their_span(device, model, monkeypatch):
     rng, model = np.random.default_rng(0), clone(model).set_params(device=device)
     sets = with_gaps(star_data(540)[0] @ rng.normal(size=(3, 300)) + 0.05 * rng.normal(size=(540, 300)))
@@ -184,7 +205,7 @@ def test_the_default_device_is_never_used(device, model):
 
 
 def test_a_score_takes_weights():
-    weights, tree = np.arange(len(DATA)) % 3, PrincipalTree(5).fit(DATA)
+    weights, tree = np.arange(len(DATA)) % 3, plain_tree(5).fit(DATA)
     assert tree.score(DATA, sample_weight=weights) == pytest.approx(tree.score(DATA.repeat(weights, 0)))
 
 

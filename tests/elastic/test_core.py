@@ -15,7 +15,7 @@ from torchid.elastic.energy import elastic_energy, make_springs, primitive_stars
 from torchid.elastic.fitting import Problem
 from torchid.elastic.locator import Locator
 from torchid.elastic.maps import make_lattice
-from torchid.elastic.projection import all_faces, interpolate, project
+from torchid.elastic.projection import all_faces, interpolate
 from torchid.elastic.solver import ElasticMatrix, anchors, best_nodes
 from torchid.elastic.summary import principal_axes, summarize
 
@@ -95,16 +95,6 @@ def test_projection_is_exact_on_a_tangled_mesh(device, n_corners, gaps):
     corners, weights, _ = Locator(mesh, faces)(points)
     found = np.sqrt(np.nansum((X - host(interpolate(mesh, corners, weights))) ** 2, axis=1))
     np.testing.assert_allclose(found, expected, atol=1e-7)
-
-
-def test_the_differentiable_projection_equals_the_fast_one(device):
-    lattice, points = make_lattice("hexagonal", (5, 4), 1), torch.tensor(sheet(200), device=device)
-    vertices = lattice.vertices(torch.tensor(sheet(20, seed=1), device=device))
-    faces = [torch.tensor(face, device=device) for face in lattice.faces]
-    fast = interpolate(vertices, *Locator(vertices, lattice.faces)(points)[:2])
-    torch.testing.assert_close(interpolate(vertices, *project(points, vertices, faces)), fast)
-    some = points[:5].clone().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: interpolate(vertices, *project(x, vertices, faces)), [some])
 
 
 @pytest.mark.parametrize("n_features", [6, 450])

@@ -243,7 +243,7 @@ def test_the_penalty_and_pruning_tame_a_blob():
 
 def test_loops_close_only_round_a_hole_and_across_data(device):
     def n_loops(X):
-        graph = PrincipalTree(30, device=device).fit(X).close_loops(X)
+        graph = PrincipalTree(30, branching_penalty=0, device=device).fit(X).close_loops(X)
         return len(graph.edges_) - len(graph.nodes_) + 1
 
     assert n_loops(loop_with_tail()) == 1
@@ -253,7 +253,7 @@ def test_loops_close_only_round_a_hole_and_across_data(device):
 
 def test_bootstrap_supports_arms_and_not_a_twig(device):
     X = star_data()[0]
-    tree = PrincipalTree(13, device=device).fit(X)
+    tree = PrincipalTree(13, branching_penalty=0, device=device).fit(X)
     assert (tree.bootstrap(X, n_graphs=5).support == 1).all()
     twig = PrincipalTree(13, init_nodes=[[0.5, 0, 0.3], [0.5, 0, 0]], fixed_nodes=[0], device=device).fit(X)
     ensemble = twig.set_params(init_nodes=None, fixed_nodes=None).bootstrap(X, n_graphs=5)
@@ -264,12 +264,12 @@ def test_bootstrap_supports_arms_and_not_a_twig(device):
 @pytest.mark.parametrize("n_features", [3, 20])
 def test_bootstrap_does_not_support_the_arms_of_a_blob(n_features):
     X = np.random.default_rng(0).normal(size=(400, n_features))
-    assert PrincipalTree(14).fit(X).bootstrap(X, n_graphs=6).support.mean() < 0.25
+    assert PrincipalTree(14, branching_penalty=0).fit(X).bootstrap(X, n_graphs=6).support.mean() < 0.25
 
 
 def test_bootstrap_keeps_a_column_that_one_row_has():
     X = np.c_[star_data()[0], np.r_[1, np.full(299, np.nan)]]
-    assert (PrincipalTree(10).fit(X).bootstrap(X, n_graphs=6).support == 1).all()
+    assert (PrincipalTree(10, branching_penalty=0).fit(X).bootstrap(X, n_graphs=6).support == 1).all()
 
 
 def test_a_circle_makes_detours_to_every_cluster():

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.elastic.assignment import closeness, widen
-
 
 def all_faces(simplices: np.ndarray) -> list[np.ndarray]:
     """The distinct edges, triangles... of ``(simplices, corners)`` vertex indices."""
@@ -87,29 +85,3 @@ class Nearest:
     def result(self) -> tuple[Tensor, Tensor]:
         first = torch.ones_like(self.squared) - sum(self.weights)
         return torch.stack(self.corners, 1), torch.stack([first, *self.weights], 1)
-
-
-def _sides(vertices: Tensor, corners: Sequence[Tensor]) -> list[Tensor]:
-    return [(vertices[a] - vertices[b]).square().sum(-1) for a, b in combinations(corners, 2)]
-
-
-def project(points: Tensor, vertices: Tensor, faces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """``(points, corners)`` indices and weights of the nearest points, by trying every face.
-
-    Shapes are fixed and the weights are differentiable, which suits a layer. `Locator` suits large data.
-    """
-    dtype, vertices = points.dtype, vertices.double()
-    centre = vertices.detach().mean(0)
-    scale = (vertices.detach() - centre).norm().clamp(min=1e-150)
-    points, vertices = (points - centre) / scale, (vertices - centre) / scale
-    distances = -closeness(widen(points.detach()), vertices.detach())
-    vertex = distances.argmin(0)
-    best = Nearest(torch.full_like(distances[0], torch.inf), vertex, len(faces) + 1)
-    for face in faces:
-        sides = [side[:, None] for side in _sides(vertices.detach(), face.unbind(1))]
-        chosen = face[nearest_on_face([distances[c] for c in face.unbind(1)], sides)[0].argmin(0)].unbind(1)
-        exact = [(points - vertices[corner]).square().sum(-1) for corner in chosen]
-        squared, weights = nearest_on_face(exact, _sides(vertices, chosen))
-        best.offer(squared.detach(), chosen, weights)
-    corners, barycentric = best.result()
-    return corners, barycentric.to(dtype)

@@ -16,6 +16,8 @@ from torchid.numerics import PrincipalComponents, leading_axes, smaller_gram
 
 _FILLS, _FILL_TOL = 50, 1e-2
 _MIN_SPAN_FEATURES = 200
+# Rows of unit variance whose products with a vector differ by less are copies.
+_ROUNDING = 1e-12
 # A point put in the wrong one of two close cells does no harm, so cells need less resolution than nodes.
 _SLACK, _PROBES = 30.0, 64
 
@@ -148,7 +150,7 @@ def _sample(cloud: Rows, landmark: Tensor, count: int, duals: Tensor | None = No
 
     def least(fingerprints: Tensor, priorities: Tensor) -> Tensor:
         ordered, order = fingerprints.sort()
-        distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > 1e-9) & (priorities[order] < math.inf)]
+        distinct = order[(ordered.diff(prepend=ordered[:1] - 1) > _ROUNDING) & (priorities[order] < math.inf)]
         return distinct[priorities[distinct].argsort(stable=True)[:count]]
 
     # Rows that mirror each other share a hash, so copies are told by a direction that no symmetry keeps.
@@ -157,7 +159,8 @@ def _sample(cloud: Rows, landmark: Tensor, count: int, duals: Tensor | None = No
     (fingerprints, priorities), start = keys, 0
     for rows, _ in cloud.blocks(0 if duals is None else len(duals)):
         part, start = slice(start, start + len(rows)), start + len(rows)
-        keys[:, part] = (probes @ rows.mT * (math.pi * 2**14)).remainder(1.0)
+        keys[:, part] = probes @ rows.mT
+        priorities[part].mul_(math.pi * 2**14).remainder_(1.0)
         if duals is not None:
             squared = -product(duals, rows.to(duals.dtype)).amax(0)
             apart = squared > 1e-13 * (1 + rows[:, cloud.n_features])

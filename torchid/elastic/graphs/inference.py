@@ -12,7 +12,7 @@ from torchid.elastic.graphs.topology import layout
 from torchid.elastic.graphs.topology.gaps import find_bridges
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, squared_distances
 from torchid.elastic.graphs.topology.outline import Outline
-from torchid.elastic.graphs.topology.vote import vote
+from torchid.elastic.graphs.topology.vote import NO_SHAPE, vote
 from torchid.elastic.summary import fill_gaps
 
 MAX_CELLS = 2000
@@ -50,7 +50,7 @@ class DataShape:
         self.cells = DenoisedCells(values, weights)
         found, self._support = vote(self.cells)
         self.outline = found or Outline.straight(self.cells)
-        self.counts = found.counts if found else (0, 0, 0)
+        self.counts = found.counts if found else NO_SHAPE
         """The numbers of pieces, loops and ends; all 0 if the cells form no trajectory."""
 
     def coarser(self, start: Start) -> list[Start]:
@@ -69,7 +69,7 @@ class DataShape:
         outline = layout.merge_close_forks(self.outline)
         if not n_pieces:
             notes.append(
-                "The data form no trajectory: they spread along no path much more than across it. The graph "
+                "The data form no trajectory: they are one blob, or clusters in no order. The graph "
                 "is "
                 "only a curve along their first principal axis."
             )

@@ -8,14 +8,15 @@ level.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse
 from scipy.sparse.csgraph import dijkstra
 
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, NeighborGraph
 from torchid.elastic.graphs.topology.outline import Outline
 
-MIN_PROMINENCE = 0.7
+MIN_PROMINENCE = 0.4
 """The cells, in neighbourhoods, that must stand a neighbourhood's radius above the fork. The chance peaks of
-blobs and thick lines mostly stay below 0.3."""
+blobs and thick lines mostly stay below this."""
 _SMOOTHINGS = 2
 _MAX_NODES = 100
 
@@ -81,14 +82,13 @@ def trace_tree(cells: DenoisedCells, graph: NeighborGraph) -> Outline:
     node, edges, spans = np.zeros(len(branch), dtype=np.int64), [], {}
     for peak, inside in members.items():
         inside, first = inside[height[inside].argsort(kind="stable")], len(edges) + len(spans)
-        slices = _slices(height[inside], graph.counts[inside], width, graph.k / 2)
+        slices = _slices(height[inside], graph.counts[inside], width, (graph.k + 0.5) / 2)
         node[inside], spans[peak] = first + slices, inside
         edges += [(first + step, first + step + 1) for step in range(slices[-1])]
     for peak, (parent, level) in peaks.forks.items():
         stem = spans[parent]
         edges.append((node[stem[max(0, height[stem].searchsorted(level) - 1)]], node[spans[peak][0]]))
-    sums = np.zeros((len(edges) + 1, cells.scores.shape[1]))
-    np.add.at(sums, node, cells.scores[graph.core] * graph.counts[:, None])
+    sums = scipy.sparse.coo_array((graph.counts, (node, np.arange(len(node))))) @ cells.scores[graph.core]
     nodes = sums / np.bincount(node, graph.counts)[:, None]
     if not edges:
         nodes, edges = (nodes + cells.scores[graph.core[[height.argmin(), height.argmax()]]]) / 2, [(0, 1)]

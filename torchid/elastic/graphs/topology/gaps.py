@@ -1,6 +1,10 @@
-"""Where the data break off along an outline: which gaps part two pieces, and which ends close a loop."""
+"""Where the data break off along an outline: its gaps, and the ends that close a loop."""
+
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import pdtr
 
 from torchid.elastic.graphs.topology.outline import Outline
@@ -13,11 +17,16 @@ _BRIDGE_DENSITY = 0.15
 _DETOUR = 3.0
 # A link continues an end if it turns by less than 60 degrees.
 _AHEAD = 0.5
-# With this many other gaps, the data come in stages, and a gap is judged by those.
-_STAGES = 3
-_STAGE_STEP = 1.3
+# A loop with so many gaps is sampled in stages, and one more may be this many times as long as those.
+_STAGES, _STAGE_STEP = 3, 1.3
+# Such a loop is round: its hole is wider than a step by more than a square's diagonal is.
+_STAGE_HOLE = 1.5
+# Fewer nodes than this can't tell a hole from a fork.
+_LOOP_NODES = 6
 # A loop is this many standard deviations of the data wide, or its hole would be filled.
 _HOLE = 4.0
+# The body of the data reaches so many standard deviations from its middle.
+_BODY = 2.5
 
 
 def count_across(outline: Outline, tested: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,7 +42,7 @@ def count_across(outline: Outline, tested: np.ndarray) -> tuple[np.ndarray, np.n
     away = np.where(edge == tested[:, None], np.abs(position - 0.5), away)
     counts, beside = outline.cells.weights * len(edge), (away > 0.25) & (away <= 1.25)
     sides = [((beside & side) * counts).sum(1) for side in (first < second, first >= second)]
-    return ((away <= 0.25) * counts).sum(1), np.minimum(*sides) / 2
+    return ((away <= 0.25) * counts).sum(1).round(), np.minimum(*sides) / 2
 
 
 def find_gaps(outline: Outline) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +53,7 @@ def find_gaps(outline: Outline) -> tuple[np.ndarray, np.ndarray]:
     tested = np.flatnonzero(middle < outline.masses[outline.edges].max(1) / 3)
     (found, expected), gaps, density = count_across(outline, tested), middle < 0, np.ones(len(middle))
     gaps[tested] = pdtr(found, _GAP_DENSITY * expected) < _GAP_LEVEL
-    density[tested] = found / expected.clip(1e-12)
+    density[tested] = (found + 0.25) / expected.clip(1e-12)
     return gaps, density
 
 
@@ -61,47 +70,64 @@ def close_loops(outline: Outline, least_mass: float) -> Outline:
     """
     tried: set[bytes] = set()
     while True:
-        around, previous = outline.paths
-        leaves = [
-            leaf for leaf in np.flatnonzero(outline.degree == 1) if outline.nodes[leaf].tobytes() not in tried
-        ]
-        direct = np.linalg.norm(outline.points[leaves, None] - outline.points, axis=2)
+        around, leaves = outline.paths[0], np.flatnonzero(outline.degree == 1)
+        direct = cdist(outline.points[leaves], outline.points)
         direct[(around[leaves] <= _DETOUR * direct) | np.isinf(around[leaves])] = np.inf
-        if not np.isfinite(direct).any():
+        steps = cache(lambda outline=outline: np.where(find_gaps(outline)[0], outline.lengths, 0.0))
+        for row in direct.min(1).argsort(kind="stable")[: np.isfinite(direct).any(1).sum()]:
+            # Nodes are renumbered as the outline changes, but they don't move.
+            if (name := outline.nodes[leaves[row]].tobytes()) not in tried:
+                tried.add(name)
+                if closed := _linked(outline, leaves[row], direct[row].argmin(), steps):
+                    outline = without_stubs(closed, least_mass)
+                    break
+        else:
             return outline
-        row, target = np.unravel_index(direct.argmin(), direct.shape)
-        leaf, loop = leaves[row], [target]
-        tried.add(outline.nodes[leaf].tobytes())
-        while loop[-1] != leaf:
-            loop.append(previous[leaf, loop[-1]])
-        closed = outline.with_edges(np.vstack([outline.edges, [leaf, target]]))
-        on_loop = np.flatnonzero(np.isin(closed.edges, loop).all(1))
-        found, expected = count_across(closed, on_loop[-1:])
-        filled = pdtr(found[0] - 1, _GAP_DENSITY * expected[0]) > 1 - _GAP_LEVEL
-        ahead = outline.alignment(leaf, outline.points[target]) > _AHEAD
-        gaps, density = (values[on_loop] for values in find_gaps(closed))
-        steps = closed.lengths[on_loop[:-1][gaps[:-1]]]
-        staged = len(steps) >= _STAGES and closed.lengths[-1] <= _STAGE_STEP * steps.max()
-        round_about = outline.nodes[loop]
-        hole = np.linalg.norm(round_about - np.roll(round_about, len(loop) // 2, 0), axis=1).min()
-        if (
-            len(loop) < 6
-            or hole < _HOLE * closed.spreads()[1]
-            or not (staged or (not gaps[-1] and (filled or ahead)))
-        ):
-            continue
-        if gaps.any() and not staged:
-            closed = closed.with_edges(
-                np.delete(closed.edges, on_loop[np.where(gaps, density, 2).argmin()], 0)
-            )
-        outline = without_light_twigs(closed, least_mass)
 
 
-def without_light_twigs(outline: Outline, least_mass: float) -> Outline:
-    """Remove the stubs that joining and cutting leave."""
+def _linked(
+    outline: Outline, leaf: int, target: int, gap_lengths: Callable[[], np.ndarray]
+) -> Outline | None:
+    """The outline with a link from a leaf, if the data run on there round a hole."""
+    loop = [target]
+    while loop[-1] != leaf:
+        loop.append(outline.paths[1][leaf, loop[-1]])
+    places, on_loop = outline.nodes[loop], np.append(np.isin(outline.edges, loop).all(1), True)
+    hole = np.linalg.norm(places - np.roll(places, len(loop) // 2, 0), axis=1).min()
+    if len(loop) < _LOOP_NODES or hole < _HOLE * outline.width:
+        return None
+    closed, steps = (
+        outline.with_edges(np.vstack([outline.edges, [leaf, target]])),
+        gap_lengths()[on_loop[:-1]],
+    )
+    if np.count_nonzero(steps) >= _STAGES and closed.lengths[-1] <= min(
+        _STAGE_STEP * steps.max(), hole / _STAGE_HOLE
+    ):
+        return closed
+    touching = np.linalg.norm(places[0] - places[-1]) < _HOLE * outline.width
+    if not touching and outline.alignment(leaf, outline.points[target]) < _AHEAD:
+        return None
+    gaps, density = find_gaps(closed)
+    if gaps[-1]:
+        return None
+    # An empty link at a fork is a short circuit, even where the rows are too few to prove it a gap.
+    at_fork = (closed.degree[closed.edges] > 2).any(1) & (closed.lengths > _HOLE * outline.width)
+    gaps[:-1] |= (at_fork & (density < _BRIDGE_DENSITY))[:-1]
+    if (gaps := gaps & on_loop).any():
+        return closed.with_edges(np.delete(closed.edges, np.where(gaps, density, np.inf).argmin(), 0))
+    return closed
+
+
+def without_stubs(outline: Outline, least_mass: float = 0.0) -> Outline:
+    """Remove the twigs that don't leave the body of the data, or have less than some share of the weight."""
+    width = outline.width
     while twigs := outline.twigs():
-        lightest = min(twigs, key=lambda twig: outline.masses[twig[1:-1]].sum() + outline.masses[twig[0]])
-        if outline.masses[lightest[:-1]].sum() >= least_mass:
+        reaches = [
+            cdist(outline.nodes[twig[:-1]], np.delete(outline.nodes, twig[:-1], 0)).min(1).max()
+            * (not least_mass or outline.masses[twig[:-1]].sum() >= least_mass)
+            for twig in twigs
+        ]
+        if min(reaches) >= _BODY * width:
             break
-        outline = outline.without_nodes(lightest[:-1])
+        outline = outline.without_nodes(twigs[int(np.argmin(reaches))][:-1])
     return outline

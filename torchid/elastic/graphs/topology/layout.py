@@ -31,7 +31,7 @@ def as_one_tree(outline: Outline) -> Outline:
 
 def merge_close_forks(outline: Outline) -> Outline:
     """Shrink each branch between two forks that the width of the data hides."""
-    (paths, labels), width = outline.branches, outline.spreads()[1]
+    (paths, labels), width = outline.branches, outline.width
     lengths = np.bincount(labels, np.linalg.norm(np.subtract(*outline.nodes[outline.edges.T]), axis=1))
     inner = [outline.degree[path[[0, -1]]].min() > 2 and path[0] != path[-1] for path in paths]
     short = inner & ((lengths < _SAME_FORK * width) | (np.bincount(labels) == 1))
@@ -44,7 +44,7 @@ def merge_close_forks(outline: Outline) -> Outline:
 def node_count(outline: Outline) -> int:
     """A number of nodes to suit the outline's length and the data's width."""
     length = np.linalg.norm(np.subtract(*outline.nodes[outline.edges.T]), axis=1).sum()
-    count = np.clip(length / (_SPACING * outline.spreads()[1]), _FEWEST_NODES, _MOST_NODES)
+    count = np.clip(length / (_SPACING * outline.width), _FEWEST_NODES, _MOST_NODES)
     return max(int(min(count, len(outline.cells.points) // _CELLS_PER_NODE)), least_nodes(outline, 2))
 
 
@@ -98,7 +98,7 @@ def missing_ends(outline: Outline, rows: np.ndarray, is_start: bool) -> list[np.
     for index in np.unique(cluster[held]):
         inside = rows[cluster[owner] == index]
         offset = np.linalg.norm(outline.nodes - inside.mean(0), axis=1).min()
-        noise = outline.spreads()[1] * np.sqrt(rows.shape[1] / len(inside)) + np.median(outline.lengths)
+        noise = outline.width * np.sqrt(rows.shape[1] / len(inside)) + np.median(outline.lengths)
         if offset > _SAME_FORK * noise or not (is_start or at_tip[cluster == index].any()):
             centres.append(inside.mean(0))
     return centres

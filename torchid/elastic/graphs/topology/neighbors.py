@@ -9,15 +9,21 @@ import torch
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from torch import Tensor
 
+from torchid.elastic.graphs.structure import adjacency
 from torchid.numerics import leading_axes
 
 _MAX_AXES = 30
+# Over the median. A row that is repeated without end must not make all the others look like nothing.
+_MAX_WEIGHT = 20.0
 # How well so many neighbours predict an axis is measured on so many cells, and again after rescaling.
 _PREDICTORS, _PROBES, _RESCALINGS = 5, 400, 2
 # Lists this many times as long as a neighbourhood still fill one after cells have been left out.
 _SPARE = 3
 # A stray is a cell that few of its neighbours count among theirs. It would join arms that are apart.
 _MIN_RECIPROCITY = 0.3
+# A hole is a chance one if so few links lead round it: more if the link that closes it is strong, that is
+# between mutual neighbours who share half of their others. The holes of a uniform square need all eight.
+_ROUND_WEAK, _ROUND_STRONG = 4, 8
 _TINY = 1e-12
 
 
@@ -33,10 +39,15 @@ def squared_distances(a: np.ndarray, b: np.ndarray) -> Tensor:
 
 
 def _nearest(queries: np.ndarray, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    parts = np.array_split(queries, 1 + len(queries) // 256)
-    found = [squared_distances(part, points).topk(min(count, len(points)), largest=False) for part in parts]
-    squared, index = (torch.cat(values).numpy() for values in zip(*found, strict=True))
-    return np.sqrt(squared.clip(0)), index
+    found, count = [], min(count, len(points))
+    for part in np.array_split(queries, 1 + len(queries) // 128):
+        squared = squared_distances(part, points).numpy()
+        # NumPy's selection is vectorised, and twice as fast as torch's.
+        index = squared.argpartition(count - 1)[:, :count]
+        found.append((np.take_along_axis(squared, index, 1), index))
+    squared, index = map(np.concatenate, zip(*found, strict=True))
+    order = squared.argsort()
+    return np.sqrt(np.take_along_axis(squared, order, 1).clip(0)), np.take_along_axis(index, order, 1)
 
 
 class DenoisedCells:
@@ -47,6 +58,7 @@ class DenoisedCells:
     """
 
     def __init__(self, values: Tensor, weights: Tensor) -> None:
+        weights = weights.clamp(max=_MAX_WEIGHT * weights.median())
         weights = weights / weights.sum()
         self.mean = weights @ values
         centred = values - self.mean
@@ -104,27 +116,45 @@ class NeighborGraph:
         lengths, index = cells.lists(chosen, k)
         core = chosen[(lengths[:, 1:] <= lengths[index[:, 1:], -1] + _TINY).mean(1) >= _MIN_RECIPROCITY]
         (lengths, index), size = cells.lists(core, k), len(core)
-        counts = cells.weights[core] / cells.weights[core].mean()
+        points, counts = cells.points[core], cells.weights[core] / cells.weights[core].mean()
         tails, heads = np.arange(size).repeat(k + 1), index.ravel()
         # A little extra weight on the cell itself keeps equal neighbourhoods from having equal means.
         near = scipy.sparse.csr_array(
             (counts[heads] * (1 + (tails == heads) / 10), (tails, heads)), (size, size)
         )
         # Noise lengthens every link alike. Between the means of neighbourhoods it has mostly cancelled.
-        means = near @ cells.points[core] / near.sum(1)[:, None]
-        pairs = np.array(scipy.sparse.triu(near + near.T, 1).nonzero())
-        pairs = np.column_stack([pairs, *_joining_links(near, means)])
-        spans = np.linalg.norm(means[pairs[0]] - means[pairs[1]], axis=1) + _TINY
-        kept = _without_loops(pairs, spans, size)
-        graph = scipy.sparse.csr_array((spans[kept], tuple(pairs[:, kept])), (size, size))
-        graph += graph.T
-        parts = connected_components(graph.multiply(near.multiply(near.T)), directed=False)[1]
+        means = near @ points / near.sum(1)[:, None]
+        member = _bits(size)
+        member[tails, heads] = True
+        once = (tails < heads) | ~member[heads, tails]
+        pairs = np.column_stack([np.sort([tails[once], heads[once]], 0), *_joining_links(near, means)])
+        pairs = pairs[:, np.unique([size, 1] @ pairs, return_index=True)[1]]
+        (a, b), bits = pairs, np.packbits(member, 1).view(np.uint64)
+        mutual = member[a, b] & member[b, a]
+        strong = mutual & (2 * np.bitwise_count(bits[a] & bits[b]).sum(1) > k)
+        # Means are the better guide along a strong link, but a cell between two arms drags its mean across.
+        direct, spans = _spans(points, pairs), _spans(means, pairs)
+        kept = _without_loops(pairs, direct + 2 * np.where(strong, spans, direct), strong, size)
+        graph = adjacency(pairs.T[kept], size, spans[kept])
+        parts = connected_components(adjacency(pairs.T[kept & mutual], size), connection="strong")[1]
         return cls(core, graph, means, lengths[:, 1:].mean(1) + _TINY, counts, parts, k)
 
     def within(self, inside: np.ndarray) -> "NeighborGraph":
         """The graph on the cells of a mask, which must be connected."""
+        if inside.all():
+            return self
         values = (values[inside] for values in (self.means, self.radii, self.counts, self.parts))
         return NeighborGraph(self.core[inside], self.lengths[inside][:, inside], *values, self.k)
+
+
+def _bits(size: int) -> np.ndarray:
+    """A boolean identity matrix whose rows pack into whole words, so that sets meet in a few operations."""
+    return np.eye(size, -(-size // 64) * 64, dtype=bool)
+
+
+def _spans(points: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    steps = points.take(pairs[0], 0) - points.take(pairs[1], 0)
+    return np.sqrt(np.einsum("ij,ij->i", steps, steps)) + _TINY
 
 
 def _joining_links(graph: scipy.sparse.csr_array, points: np.ndarray) -> list[np.ndarray]:
@@ -140,26 +170,28 @@ def _joining_links(graph: scipy.sparse.csr_array, points: np.ndarray) -> list[np
     return links
 
 
-def _without_loops(pairs: np.ndarray, spans: np.ndarray, size: int) -> np.ndarray:
-    """Which ``(2, links)`` to keep: the shortest tree, then again and again each link that spans few kept
-    ones.
+def _without_loops(pairs: np.ndarray, spans: np.ndarray, strong: np.ndarray, size: int) -> np.ndarray:
+    """Which ``(2, links)`` to keep: the shortest tree, then in rounds each link that spans few kept ones.
 
     That zips up the body of the data, and leaves every way round a hole cut where it is weakest, be it a real
     loop or a short circuit between two turns of a spiral.
     """
     tree = minimum_spanning_tree(scipy.sparse.csr_array((spans, tuple(pairs)), (size, size)))
-    linked = np.eye(size, -(-size // 64) * 64, dtype=bool)
-    (a, b), (tails, heads) = tree.nonzero(), pairs
+    (a, b), (tails, heads), linked = tree.nonzero(), pairs, _bits(size)
     while len(a):
         linked[a, b] = linked[b, a] = True
         left = ~linked[tails, heads]
-        tails, heads, near = tails[left], heads[left], np.packbits(linked, 1).view(np.uint64)
+        tails, heads, strong = tails[left], heads[left], strong[left]
+        near = np.packbits(linked, 1).view(np.uint64)
         closes = (near[tails] & near[heads]).any(1)
-        if len(tails) and not closes.any():
-            # Chance leaves small holes, up to five links round.
-            ends, place = np.unique([tails, heads], return_inverse=True)
-            rows, columns = linked[ends].nonzero()
-            wider = np.bitwise_or.reduceat(near[columns], rows.searchsorted(np.arange(len(ends))))
-            closes = np.bitwise_and(*wider[place.reshape(2, -1)]).any(1)
+        kept = None
+        # Two balls of this radius meet if their centres are twice as many links apart.
+        for radius in range(2, _ROUND_STRONG // 2 + 1):
+            allowed = strong | (2 * radius <= _ROUND_WEAK)
+            if closes.any() or not allowed.any():
+                break
+            kept = adjacency(pairs[:, linked[tuple(pairs)]].T, size) if kept is None else kept
+            near = near | np.bitwise_or.reduceat(near[kept.indices], kept.indptr[:-1])
+            closes = (near[tails] & near[heads]).any(1) & allowed
         a, b = tails[closes], heads[closes]
     return linked[tuple(pairs)]

@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 
 from torchid.elastic.graphs.structure import adjacency, branches, degrees
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, squared_distances
+from torchid.numerics import inlier_mask
 
 # Rows are a trajectory if they spread this many times as far along it as across it. Half of that is enough if
 # they are spread more evenly than a Gaussian's, whose kurtosis less squared skewness is 3 (1.8 if uniform).
@@ -37,9 +38,16 @@ class Outline:
         """The outline of other edges between these nodes. Nodes left without one are dropped."""
         return Outline(self.cells, self.nodes, edges)
 
+    def smoothed(self) -> "Outline":
+        """Without the zigzag: each inner node moves halfway to the mean of its neighbours."""
+        between = adjacency(self.edges, len(self.nodes)) @ self.nodes / self.degree[:, None]
+        return Outline(
+            self.cells, np.where(self.degree[:, None] > 1, (self.nodes + between) / 2, self.nodes), self.edges
+        )
+
     def components(self, kept: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Each node's piece, by some of the edges."""
-        return connected_components(adjacency(self.edges[kept], len(self.nodes)))[1]
+        return connected_components(adjacency(self.edges[kept], len(self.nodes)), connection="strong")[1]
 
     @cached_property
     def paths(self) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +93,9 @@ class Outline:
         offsets = scores - first - position[:, None] * (second - first)
         # Past a leaf, the offset along the edge is length and not thickness.
         unit = (second - first) / np.linalg.norm(second - first, axis=1, keepdims=True).clip(1e-12)
-        offsets -= unit * (unit * offsets).sum(1, keepdims=True)
+        past = self.degree[self.owners[inside]] == 1
+        offsets -= unit * (unit * offsets).sum(1, keepdims=True) * past[:, None]
+        weights = weights * inlier_mask(torch.from_numpy(offsets).norm(dim=1)).numpy()
         weights = weights / weights.sum()
         centred = scores - weights @ scores
         rows = torch.from_numpy(np.array([centred, offsets]) * np.sqrt(weights)[:, None])
@@ -93,6 +103,11 @@ class Outline:
         length, width = variances[:, -1].clamp(min=1e-24).sqrt().tolist()
         along = (centred * axes[0, :, -1].numpy()).sum(1) / length
         return length, width, float(weights @ along**4 - (weights @ along**3) ** 2)
+
+    @cached_property
+    def width(self) -> float:
+        """The cells' largest standard deviation across the outline."""
+        return self.spreads()[1]
 
     def is_trajectory(self, inside: np.ndarray | slice = slice(None)) -> bool:
         """Whether some cells are drawn out along the outline, and no mere clump."""
@@ -117,7 +132,7 @@ class Outline:
     def without_nodes(self, gone: np.ndarray) -> "Outline":
         return self.with_edges(self.edges[~np.isin(self.edges, gone).any(1)])
 
-    @property
+    @cached_property
     def counts(self) -> tuple[int, int, int]:
         """The numbers of pieces, loops and ends."""
         n_pieces = int(self.components().max()) + 1
