@@ -158,9 +158,11 @@ def test_the_switch_leaves_all_but_equal_rows(device):
 
 def test_a_batch_equals_a_loop(device):
     clouds = np.stack([flat(900, 5, 8), repeated(flat(300, 5, 8), 3, 0.02)[0], autoregressive(900, 8, 0.8)])
-    mask = np.arange(900) < np.array([[700], [900], [850]])
+    shuffled = np.random.default_rng(0).permutation(gaussian_filter1d(noise(900, 8), 2, axis=0))
+    clouds, mask = np.r_[clouds, shuffled[None]], np.arange(900) < np.array([[700], [900], [850], [900]])
     found = find_neighborhood(clouds, 3, mask=mask, device=device)
     assert topics(found) == ["Repeats", "Row order"]
+    assert (found.n_duplicates > 0).tolist() == [False, True, True, True]
     for i, cloud in enumerate(clouds):
         alone = find_neighborhood(cloud[mask[i]], 3, device=device)
         torch.testing.assert_close(found.distances[i][found.valid[i]], alone.distances)

@@ -46,14 +46,17 @@ def blend(cloud: Cloud, k: int, n_rows: int) -> Blend:
     signs = merge_near(lists, signs, crowds_only=True)
     weights, mates = torch.ones_like(original, dtype=torch.float64), None
     if signs.repeats:
-        lists.complete(WIDTH)
-        _, valid, lengths, indices = lists.current(WIDTH)
+        suspect = signs.suspicion > 0
+        some = lists.of_clouds(suspect)
+        some.complete(WIDTH)
+        _, valid, lengths, indices = some.current(WIDTH)
         evidence, gaps = group_evidence(lengths, indices, valid)
         sure = (2 * evidence / EVIDENCE - 1).clamp(0, 1) * (gaps / math.log(_FULL_GAP)).clamp_max(1)
         # As in the estimators, the smallest group that a row is in counts first.
-        unclaimed = pad(1 - sure * signs.suspicion[:, None, None], (1, 0), value=1).cumprod(-1)
+        unclaimed = pad(1 - sure * signs.suspicion[suspect, None, None], (1, 0), value=1).cumprod(-1)
         if bool((unclaimed < 1).any()):
-            mates = unclaimed[..., :-1] - unclaimed[..., -1:]
+            mates = weights.new_zeros(*weights.shape, MOST_REPEATS)
+            mates[suspect] = unclaimed[..., :-1] - unclaimed[..., -1:]
             weights = 1 / (1 + mates.sum(-1))
             k = MOST_REPEATS + math.ceil(k / float(weights.min()))
     _, valid, lengths, indices = (values[:, :n_rows] for values in lists.current(k))

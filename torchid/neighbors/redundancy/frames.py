@@ -18,7 +18,7 @@ _FEWEST_ROWS = 128
 NOTICEABLE, _NEGLIGIBLE = 0.04, 0.02
 # Chance gives about as many neighbours at lag 1 as at each lag from this to twice this, and at most so many
 # more than twice that.
-_LONGER_LAGS, _BY_CHANCE = 8, 10
+_LONGER_LAGS, BY_CHANCE = 8, 10
 # The neighbours that should hold no successor: as many as the mixtures and most estimators read.
 _CLEARED = 8
 # Shuffled frames have a gap after their two nearest: the widest spacing, and this many times the first.
@@ -71,15 +71,15 @@ def _counts(lags: Tensor, longest: int) -> Tensor:
     return lags.new_zeros(len(lags), longest + 2).scatter_add_(1, lags, torch.ones_like(lags))[:, :-1]
 
 
-def _unshuffled(lists: NeighborLists, suspect: Tensor) -> tuple[Tensor, Tensor]:
-    """Which suspect clouds lie in chains, and their rows in order along the minimum spanning tree."""
+def _unshuffled(lists: NeighborLists) -> tuple[Tensor, Tensor]:
+    """Which clouds lie in chains, and their rows in order along the minimum spanning tree."""
     rows, valid, lengths, indices = lists.current(4)
     first, second, third = (
         j * quantile(lengths.log().diff()[..., j - 1], valid, 0.5)[:, 0] for j in (1, 2, 3)
     )
     # In discrete data, ties give spacings of 0.
     ratio = _CHAINED * (1 + _MEDIAN_ERROR / valid.sum(1).sqrt())
-    chained = suspect & (second > ratio * first) & (second > third) & (first * third > 0)
+    chained = (second > ratio * first) & (second > third) & (first * third > 0)
     if not bool(chained.any()):
         return chained, rows
     lists.complete(4)
@@ -108,7 +108,7 @@ def _thin(lists: NeighborLists, time: _Timeline, thinning: Tensor) -> None:
         # Where rows grow scarce, it is enough to clear the two nearest.
         lags[..., 2:] *= (n_left >= 3 * _FEWEST_ROWS)[:, None, None]
         linked, longer = lags == 1, (lags > _LONGER_LAGS) & (lags <= 2 * _LONGER_LAGS)
-        by_chance = 2 * longer.sum((1, 2)) / _LONGER_LAGS + _BY_CHANCE
+        by_chance = 2 * longer.sum((1, 2)) / _LONGER_LAGS + BY_CHANCE
         thinning = thinning & (linked.sum((1, 2)) > by_chance.maximum(_NEGLIGIBLE * n_left))
         marked = linked.any(-1).long().scatter_add(1, indices.flatten(1), linked.flatten(1).long()) > 0
         # Never two in a row, so that a run of repeats keeps one; and at random, since even steps along
@@ -131,10 +131,13 @@ def merge_frames(lists: NeighborLists, uneven: Tensor) -> bool:
     (rows, valid, _, indices), present, time = lists.current(2), lists.present(), _Timeline(None)
     n_rows = present.sum(1, keepdim=True)
     adjacent = (time.lags(present, rows, valid, indices).abs() == 1).any(-1).sum(1)
-    peak, suspect = adjacent / valid.sum(1), adjacent >= NOTICEABLE * valid.sum(1) + _BY_CHANCE
-    if bool((uneven & ~suspect).any()):
-        chained, order = _unshuffled(lists, uneven & ~suspect)
-        if bool(chained.any()):
+    peak, suspect = adjacent / valid.sum(1), adjacent >= NOTICEABLE * valid.sum(1) + BY_CHANCE
+    if bool((uneven := uneven & ~suspect).any()):
+        found, walks = _unshuffled(lists.of_clouds(uneven))
+        if bool(found.any()):
+            chained = torch.zeros_like(uneven)
+            order = torch.arange(present.shape[1], device=present.device).repeat(len(present), 1)
+            chained[uneven], order[uneven] = found, walks
             time, peak, suspect = _Timeline(order), peak.where(~chained, 1), suspect | chained
     suspect &= n_rows[:, 0] >= 2 * _FEWEST_ROWS
     if not bool(suspect.any()):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchid.distributed import all_reduce_sum
+from torchid.distributed import all_reduce_sum, world_size
 from torchid.neighbors.cloud import Cloud
-from torchid.neighbors.redundancy.frames import NOTICEABLE
+from torchid.neighbors.redundancy.frames import BY_CHANCE, NOTICEABLE
 from torchid.neighbors.redundancy.lists import NeighborLists
 from torchid.neighbors.redundancy.repeats import HIGHEST_DIMENSION, MOST_REPEATS, WIDTH
 from torchid.numerics import median, take_rows
@@ -84,7 +84,7 @@ def screen(lists: NeighborLists) -> Signs:
     edges = outer[:, :n_chosen] > MOST_REPEATS * math.log(MOST_REPEATS)
     specks = WIDTH * wide[:, :n_chosen, -1:, None] < _spans(cloud, probes[:, -_FEWEST:])[:, None, None]
     adjacent = (lists.indices[..., :2] - (rows + cloud.offset)[..., None]).abs_() == 1
-    ordered = adjacent.sum((1, 2)) >= NOTICEABLE * n_rows
+    ordered = adjacent.sum((1, 2)) >= NOTICEABLE * n_rows + BY_CHANCE / world_size(cloud.group)
     flags = [x.any() for x in (scores[:, 1].nan_to_num() == 0, suspicion, edges, specks, ordered)]
     equal, repeats, edge, speck, frames = all_reduce_sum(torch.stack(flags).long(), cloud.group).tolist()
     return Signs(equal, repeats, edge or speck, frames or valid is not None, suspicion, probes[:, :n_chosen])
