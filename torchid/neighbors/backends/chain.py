@@ -22,9 +22,12 @@ BACKENDS = ("auto", "faiss", "kdtree", "torch")
 # plain product is done before rounded tables are set up. The second takes torch about a tenth of a second:
 # smaller jobs never load the compiled kernels.
 _SMALL_JOB, _COMPILED_JOB = 2e8, 4e9
-# The kernels prepare every point, which few queries don't repay. They also keep sorted lists, in which a
-# neighbour costs as much as this work, and long lists cost more.
-_FEWEST_QUERIES, _NEIGHBOR_WORK, _MOST_NEIGHBORS = 256, 1e4, 512
+# The kernels prepare every point, which few queries don't repay. They also measure and sort several points
+# for each neighbour, which costs as much as this many pairs with this many more features.
+_FEWEST_QUERIES, _MOST_NEIGHBORS = 256, 512
+_NEIGHBOR_PAIRS, _NEIGHBOR_FEATURES = 40, 200
+# Up to this many points, pruning by cells can't repay setting up tiles.
+_UNPRUNED_POINTS = 10_000
 # Without matrix products, a Manhattan distance costs torch this many times more.
 _MANHATTAN_WORK = 16
 # bfloat16 holds every whole number up to this one.
@@ -74,9 +77,10 @@ def backend_chain(
         if few := "tree" in built or _few_features(points, n_queries, k, space):
             chain = [tree]
         large = work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
-        repaid = "compiled" in built or (large and (few or work > _NEIGHBOR_WORK * k * n_queries))
+        spares = (n_features > 8) + n_features // 1000
+        listing = n_queries * (k + spares) * _NEIGHBOR_PAIRS * (n_features + _NEIGHBOR_FEATURES)
+        repaid = "compiled" in built or (large and (few or work > listing))
         if repaid and k <= _MOST_NEIGHBORS and (space.order == 2 or space.period is None):
-            spares = (n_features > 8) + n_features // 1000
             return [
                 Backend("compiled", lambda points, _: _compiled(points, space), lambda k: spares + k // 64),
                 *chain,
@@ -122,7 +126,8 @@ def _plain_product_is_faster(points: Tensor, k: int, work: float, cheap: torch.d
     _, n_points, n_features = points.shape
     few = n_points <= min(1024 + 12 * k, 4096) and n_points * n_features <= 2**18 + 2**11 * k
     # Its products on a GPU are in float64, at which many cards are slow.
-    return work <= _SMALL_JOB or (points.is_cpu and (few or (cheap is None and work <= _COMPILED_JOB)))
+    unrounded = cheap is None and (work <= _COMPILED_JOB or n_points <= _UNPRUNED_POINTS)
+    return work <= _SMALL_JOB or (points.is_cpu and (few or unrounded))
 
 
 def _cheap_dtype(device: torch.device) -> torch.dtype | None:
