@@ -57,11 +57,11 @@ def dependent(rng):
 def simulated_table():
     rows = defaultdict(list)
     for family, d, X in dependent(np.random.default_rng(SEED)):
-        on, off = (torchid.estimate(X, merge_repeats=merge) for merge in (True, False))
+        found = torchid.estimate(X)
         two_nn = [torchid.TwoNN(merge_repeats=merge).fit(X).dimension_ for merge in (True, False)]
-        errors = [abs(value / d - 1) for value in (on.dimension, off.dimension, *two_nn)]
-        rows[family].append([on.interval[0] <= d <= on.interval[1], *errors])
-    print("| Family | Sets | Coverage | `estimate` | not merged | `TwoNN` | not merged |")
+        errors = [abs(value / d - 1) for value in (found.dimension, *two_nn)]
+        rows[family].append([found.interval[0] <= d <= found.interval[1], *errors])
+    print("| Family | Sets | Coverage | `estimate` | `TwoNN` | not merged |")
     for family, values in rows.items():
         print(f"| {family} | {len(values)} |", *(f"{mean:.0%} |" for mean in np.mean(values, 0)))
 
