@@ -48,8 +48,7 @@ def _segments(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> Non
 
 
 def _map(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
-    labels = classes(data, fits.few)
-    fits.models["map"].plot(data.flat[fits.few], labels, color="density" if labels is None else None, ax=ax)
+    fits.models["map"].plot(data.flat[fits.few], classes(data, fits.few), ax=ax)
 
 
 def _tree(data: Prepared, fits: Fits, points: pd.DataFrame, ax: Axes) -> None:
