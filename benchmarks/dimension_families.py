@@ -97,6 +97,54 @@ def network(rng, n, d):
     return x @ rng.normal(size=(width, int(log_uniform(rng, 1.3 * d + 2, max(3 * d, 128)))))
 
 
+def power_law(rng, n_in, n_out, decay):
+    """A random linear map whose singular values fall as a power of their rank."""
+    gains = np.arange(1, n_in + 1) ** -decay
+    inner = rng.normal(size=(n_in, n_in)) * gains / np.linalg.norm(gains)
+    return inner @ rng.normal(size=(n_in, n_out)) / math.sqrt(n_in)
+
+
+def deep(rng, n, d):
+    """A deep residual network with layer norms, whose weights have power-law spectra as trained ones do."""
+    z = rng.normal(size=(n, d)) if rng.random() < 0.6 else latent(rng, n, d)
+    width, decay = int(max(3 * d, log_uniform(rng, 64, 160))), rng.uniform(0.1, 0.8)
+    activation = ACTIVATIONS[rng.choice([1, 5])]
+    x = rng.normal(size=width) + log_uniform(rng, 0.1, 2) * standardized(z @ rng.normal(size=(d, width)))
+    for _ in range(rng.integers(3, 9)):
+        hidden = activation(1.5 * x @ power_law(rng, width, width, decay))
+        x = x * rng.uniform(0.3, 1) + (hidden - hidden.mean(0)) @ power_law(rng, width, width, decay)
+        x = x / np.sqrt((x**2).mean(1, keepdims=True)) + 0.3 * rng.normal(size=width)
+    return x
+
+
+def field(rng, n, d):
+    """A random field with a power law of frequencies, as the features of a moving picture are."""
+    z = rng.uniform(-1, 1, (n, d)) * log_uniform(rng, 1, log_uniform(rng, 1, 4), d)
+    speeds = log_uniform(rng, 0.3, max(1, n ** (1 / d)) * log_uniform(rng, 0.5, 2), 200)
+    phases = standardized(z) @ rng.normal(size=(d, 200)) * speeds / math.sqrt(d)
+    return np.cos(phases + rng.uniform(0, 2 * math.pi, 200)) * speeds ** -rng.uniform(0.4, 1.2)
+
+
+def tapered(rng, n, d):
+    """Latent variables with a power-law spectrum, flat or slightly bent."""
+    z = rng.normal(size=(n, d)) * np.arange(1, d + 1) ** -rng.uniform(0.2, 0.7)
+    x = standardized(z @ frame(rng, d, 3 * d + 8))
+    return x + rng.choice([0, log_uniform(rng, 0.02, 0.3)]) * np.abs(x)
+
+
+def nested(rng, n, d):
+    """Clusters within clusters, and perhaps families of close variants, all on one manifold."""
+    z = rng.normal(size=(rng.integers(2, 8), d)) * log_uniform(rng, 0.7, 3)
+    for size in (int(log_uniform(rng, 10, max(11, n / 15))), n):
+        z = z[rng.choice(len(z), size, p=rng.dirichlet(np.ones(len(z))))] * log_uniform(rng, 0.8, 2)
+        z = z + rng.normal(size=z.shape)
+    variants = np.flatnonzero(rng.random(n) < rng.choice([0, rng.uniform(0.05, 0.4)]))
+    steps = rng.normal(size=(len(variants), d)) * rng.uniform(0.1, 0.9, (len(variants), 1))
+    z[variants] = z[rng.integers(max(1, n // 5), size=len(variants))] + steps
+    x = standardized(z) @ rng.normal(size=(d, 3 * d + 16)) * log_uniform(rng, 0.5, 1.5) / math.sqrt(d)
+    return ACTIVATIONS[rng.integers(len(ACTIVATIONS))](x + 0.5 * rng.normal(size=x.shape[1]))
+
+
 def ridges(rng, n, d):
     """Round latent data through wide layers, whose activation is a random spline."""
     x = standardized(rng.normal(size=(n, d)) if rng.random() < 0.5 else rng.random((n, d)))
@@ -106,6 +154,16 @@ def ridges(rng, n, d):
         activation = CubicSpline(grid, erf(grid / 1.5) + wiggles(grid) * log_uniform(rng, 0.05, 0.8))
         x = x @ rng.normal(size=(x.shape[1], width)) * log_uniform(rng, 0.8, 1.8) / math.sqrt(x.shape[1])
         x = standardized(activation(x + rng.normal(size=width) * rng.uniform(0, 0.6)))
+    return x @ rng.normal(size=(width, int(log_uniform(rng, 1.5 * d + 2, max(4 * d, 128)))))
+
+
+def folded(rng, n, d):
+    """The same with Bessel functions, which turn back on themselves, so that little stays linear."""
+    x = standardized(rng.normal(size=(n, d)) if rng.random() < 0.5 else rng.random((n, d)))
+    width = int(max(2 * d, log_uniform(rng, 48, 256)))
+    for _ in range(rng.integers(1, 3)):
+        x = x @ rng.normal(size=(x.shape[1], width)) * log_uniform(rng, 0.7, 1.6) / math.sqrt(x.shape[1])
+        x = standardized(j1(x + rng.normal(size=width) * rng.uniform(0, 0.6)))
     return x @ rng.normal(size=(width, int(log_uniform(rng, 1.5 * d + 2, max(4 * d, 128)))))
 
 
@@ -271,6 +329,7 @@ FAMILIES = {
 WEIGHTS = {
     "flat": 3.5,
     "ridges": 3,
+    "folded": 3,
     "closed": 1.5,
     "coiled": 2,
     "sparse": 0.6,
@@ -301,12 +360,36 @@ def hard_problem(seed):
     return observed(rng, ridges, int(log_uniform(rng, 600, 5000)), int(log_uniform(rng, 8, 56)))
 
 
+def folded_problem(seed):
+    """The same for data so curved that their spectra seldom have a gap."""
+    rng = np.random.default_rng([seed, 12])
+    family, highest = (folded, 52) if seed % 4 else (sparse, 28)
+    return observed(rng, family, int(log_uniform(rng, 1000, 4000)), int(log_uniform(rng, 8, highest)))
+
+
+def noisy_problem(seed):
+    """The same for few dimensions under noise that hides them from the nearest neighbours."""
+    rng = np.random.default_rng([seed, 13])
+    family, d = (network, ridges, folded, flat, graph, closed)[seed % 6], int(log_uniform(rng, 1, 7))
+    x = standardized(family(rng, int(log_uniform(rng, 400, 5000)), d))
+    if x.shape[1] < 16:
+        x = standardized(x @ frame(rng, x.shape[1], x.shape[1] + int(log_uniform(rng, 1, 100))))
+    return "noisy", (x + rng.normal(size=x.shape) * log_uniform(rng, 0.02, 0.2)).astype(np.float32), d
+
+
 def skewed_problem(seed):
     """The same for flat data so uneven that most neighbourhoods fill only some of their directions."""
     rng = np.random.default_rng([seed, 9])
     return observed(
         rng, skewed if seed % 4 else textured, int(log_uniform(rng, 150, 8000)), int(log_uniform(rng, 2, 40))
     )
+
+
+def lifelike_problem(seed):
+    """The same for what real data look like: deep networks, power laws and nested clusters."""
+    rng = np.random.default_rng([seed, 11])
+    family, highest = [(deep, 40), (field, 10), (deep, 40), (tapered, 40), (nested, 32)][seed % 5]
+    return observed(rng, family, int(log_uniform(rng, 400, 4000)), int(log_uniform(rng, 2, highest)))
 
 
 def island_problem(seed):
