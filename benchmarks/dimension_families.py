@@ -193,6 +193,13 @@ def closed(rng, n, d):
     return z / np.linalg.norm(z, p, axis=1, keepdims=True) * rng.uniform(rng.choice([0.5, 1]), 1, d + 1)
 
 
+def shell(rng, n, d):
+    """A ball in a p-norm, up to nearly a cube: solid, or only its surface in one more feature."""
+    p, hollow = log_uniform(rng, 1.5, 60), rng.random() < 0.5
+    z = rng.gamma(1 + 1 / p, size=(n, d + hollow)) ** (1 / p) * rng.uniform(-1, 1, (n, d + hollow))
+    return z / np.linalg.norm(z, p, axis=1, keepdims=True) * rng.random((n, 1)) ** ((not hollow) / d)
+
+
 def graph(rng, n, d):
     """Latent variables, and a few quadratic functions of them."""
     z, extra = latent(rng, n, d), int(log_uniform(rng, 1, 2 * d + 1))
@@ -329,6 +336,7 @@ FAMILIES = {
 WEIGHTS = {
     "flat": 3.5,
     "ridges": 3,
+    "shell": 3,
     "folded": 3,
     "closed": 1.5,
     "coiled": 2,
@@ -375,6 +383,12 @@ def noisy_problem(seed):
     if x.shape[1] < 16:
         x = standardized(x @ frame(rng, x.shape[1], x.shape[1] + int(log_uniform(rng, 1, 100))))
     return "noisy", (x + rng.normal(size=x.shape) * log_uniform(rng, 0.02, 0.2)).astype(np.float32), d
+
+
+def shell_problem(seed):
+    """The same for solids and closed surfaces, which look more alike the more dimensions they have."""
+    rng = np.random.default_rng([seed, 14])
+    return observed(rng, shell, int(log_uniform(rng, 600, 5000)), int(log_uniform(rng, 3, 30)))
 
 
 def skewed_problem(seed):
