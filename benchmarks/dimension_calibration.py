@@ -1,4 +1,6 @@
-"""Writes torchid/dimension/calibration.json from simulations. It takes about six minutes of one core.
+"""Writes torchid/dimension/calibration.json from simulations, and from the activations of four networks.
+
+It takes about a quarter of an hour of one core.
 
 python -m benchmarks.dimension_calibration
 """
@@ -8,16 +10,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.datasets import load_breast_cancer, load_digits, load_sample_image
+from sklearn.decomposition import PCA
+from sklearn.feature_extraction.image import extract_patches_2d
 
-from benchmarks.dimension_families import hard_problem, island_problem, problem, skewed_problem, weight
+from benchmarks import dimension_families as families
+from benchmarks.dimension_activations import activations, subsamples
 from benchmarks.dimension_model import Problems, fit
 from torchid import dimension
-from torchid.dimension.auto.api import measure
+from torchid.dimension.auto.api import open_neighborhood, summarize
 from torchid.dimension.auto.evidence import Evidence
+from torchid.dimension.auto.measurement import measure_scales
 from torchid.dimension.intervals import gride_terms, pareto_misfit
 from torchid.dimension.ratios import ratio_statistic
 
-N_PROBLEMS = {problem: 5300, hard_problem: 500, skewed_problem: 640, island_problem: 400}
+N_PROBLEMS = {
+    families.problem: 2400,
+    families.hard_problem: 350,
+    families.skewed_problem: 250,
+    families.island_problem: 150,
+    families.lifelike_problem: 500,
+    families.folded_problem: 400,
+    families.noisy_problem: 360,
+    families.shell_problem: 300,
+}
 DIMENSIONS = (1, 2, 3, 5, 8)
 N_RUNS, N_POINTS, MAX_RANK = 4000, 256, 64
 RANKS = [
@@ -65,23 +81,48 @@ def designs():
     }
 
 
+def evidence(X):
+    generator = torch.Generator().manual_seed(0)
+    neighborhood = open_neighborhood(torch.as_tensor(X), generator)[0]
+    measured = next(measure_scales(neighborhood, generator))
+    return Evidence.of(*summarize(*measured, int(neighborhood.n_points)))
+
+
+def real_sets():
+    """Data of unknown dimension, on which the answer should be steady and continuous."""
+    natural = [(name, X) for name, k, X in activations("calibration") if not k] + [
+        ("digits", load_digits().data)
+    ]
+    rng, cancer = np.random.default_rng(1), load_breast_cancer().data
+    yield from [*natural, ("cancer", cancer / cancer.std(0))]
+    for photo, side in ("china.jpg", 5), ("flower.jpg", 8), ("china.jpg", 12):
+        patches = extract_patches_2d(
+            load_sample_image(photo).mean(2), (side, side), max_patches=4000, random_state=0
+        )
+        yield f"{photo} {side}", patches.reshape(4000, -1)
+    for index, (name, X) in enumerate(natural):
+        yield f"few of {name}", rng.permutation(X)[: (120, 200, 300)[index % 3]]
+        for count in (20, 50) * (index % 4 == 0):
+            yield f"{count} components of {name}", PCA(count, random_state=0).fit_transform(X)
+
+
 def examples():
-    """The family, the profile and the dimension of each calibration problem."""
+    """The evidence, name, dimension and weight of each calibration problem."""
     for draw, count in N_PROBLEMS.items():
-        for seed in range(count):
-            family, X, d = draw(seed)
-            yield family, measure(X, random_state=seed)[2], d
-
-
-def write(families, profiles, truths):
-    """Fit everything, and store it to three decimals."""
-    weights = torch.tensor([weight(*pair) for pair in zip(families, truths, strict=True)])
-    model = fit(Problems([Evidence.of(profile) for profile in profiles], truths), weights)
-    rounded = json.loads(
-        json.dumps(designs() | {"estimate": model}), parse_float=lambda x: round(float(x), 3)
-    )
-    (Path(dimension.__file__).parent / "calibration.json").write_text(json.dumps(rounded, indent=1) + "\n")
+        for family, X, d in map(draw, range(count)):
+            yield evidence(X), family, float(d), families.weight(family, d)
+    for name, k, X in activations("calibration"):
+        if k:
+            seen = evidence(X[:, :512])
+            # Factors that even the nearest neighbours don't resolve count for less.
+            yield seen, name, float(k), 3.0 if np.exp(seen.finest) < 1.6 * k else 1.0
+    for name, X in real_sets():
+        for rows in subsamples(X, 2):
+            yield evidence(rows), name, 0.0, 0.0
 
 
 if __name__ == "__main__":
-    write(*zip(*examples(), strict=True))
+    torch.set_flush_denormal(True)
+    fitted = designs() | {"estimate": fit(Problems(*zip(*examples(), strict=True)))}
+    rounded = json.loads(json.dumps(fitted), parse_float=lambda x: round(float(x), 3))
+    (Path(dimension.__file__).parent / "calibration.json").write_text(json.dumps(rounded, indent=1) + "\n")

@@ -336,14 +336,15 @@ FAMILIES = {
 WEIGHTS = {
     "flat": 3.5,
     "ridges": 3,
-    "shell": 3,
+    "shell": 4,
     "folded": 3,
     "closed": 1.5,
     "coiled": 2,
-    "sparse": 0.6,
-    "variety": 0.5,
-    "islands": 0.3,
-    "knotted": 0.2,
+    "skewed": 2,
+    "sparse": 4,
+    "knotted": 1.5,
+    "fractal": 1.5,
+    "lattice": 3,
 }
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from scipy.spatial.distance import pdist, squareform
 from sklearn.exceptions import NotFittedError
 
 import torchid
@@ -30,9 +31,20 @@ def test_line_fit(X, ax):
 
 def test_scales(X, ax):
     result = torchid.estimate(X)
-    curve, answer = result.plot(ax).lines
+    curve, answer, scale = result.plot(ax).lines
     np.testing.assert_array_equal(curve.get_ydata(), result.scales.dimensions.cpu())
     assert answer.get_ydata()[0] == result.dimension
+    assert scale.get_xdata()[0] == result.radius
+    assert ax.get_title().split() == result.reason.split()
+
+
+def test_a_lower_bound_leaves_the_curve_in_view(ax):
+    result = torchid.estimate(
+        squareform(pdist(np.random.default_rng(0).normal(size=(20, 500)))), metric="precomputed"
+    )
+    assert result.interval[1] == np.inf
+    assert "at least" in result.plot(ax).get_legend().get_texts()[1].get_text()
+    assert np.isfinite(ax.get_ylim()).all()
 
 
 @pytest.mark.parametrize("fit", [torchid.estimate, torchid.Gride().fit])

@@ -1,5 +1,6 @@
 """Figures of the dimension estimators."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchid.inputs import as_tensor
 from torchid.plot.common import axes, to_numpy
 
 _MAX_MARKERS = 2000
+_TITLE_WIDTH = 60
 
 
 def plot_line_fit(twonn: Any, ax: Any = None) -> Any:
@@ -57,15 +59,28 @@ def plot_scales(fitted: Any, ax: Any = None) -> Any:
         for radii, dimensions, low, high in table.reshape(-1, *table.shape[-2:]).mT:
             (line,) = ax.plot(radii, dimensions, "o-", markersize=4, label="distance ratios")
             ax.fill_between(radii, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    if isinstance(fitted, Estimate) and not isinstance(scales, list):
-        ax.axhline(float(fitted.dimension), color="C1", label=f"estimate: {float(fitted.dimension):.3g}")
-        ax.axhspan(*to_numpy(fitted.interval), color="C1", alpha=0.15, linewidth=0)
-        ax.legend()
     ax.set(xscale="log", xlabel="neighbourhood radius", ylabel="dimension", title="Dimension by scale")
-    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    top = ax.get_ylim()[1]
+    if isinstance(fitted, Estimate) and not isinstance(scales, list):
+        top = max(top, _draw_answer(fitted, ax))
+    ax.set_ylim(0, 1.05 * top)
     left, right = ax.get_xlim()
     if right < 100 * left:
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right > 8 * left else range(1, 10)))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.xaxis.set_minor_formatter(NullFormatter())
     return ax
+
+
+def _draw_answer(result: Estimate, ax: Any) -> float:
+    """The answer, its interval, where it was read and why. Returns the height that they need."""
+    dimension, (low, high) = float(result.dimension), to_numpy(result.interval)
+    label = f"at least {low:.3g}" if result.lower_bound else f"{dimension:.3g} ({low:.3g} to {high:.3g})"
+    # A lower bound's interval runs off the top.
+    top = 1.3 * dimension if result.lower_bound else high
+    ax.axhline(dimension, color="C1", label=f"estimate: {label}")
+    ax.axhspan(low, min(high, 1e3 * top), color="C1", alpha=0.15, linewidth=0)
+    ax.axvline(float(result.radius), color="0.5", linestyle=":", label="read here")
+    ax.set_title(textwrap.fill(result.reason, _TITLE_WIDTH) or ax.get_title(), fontsize="medium")
+    ax.legend()
+    return top

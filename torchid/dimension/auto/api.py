@@ -1,22 +1,42 @@
 """`estimate`, the recommended answer: a number, an interval, the curve over scales, and notes."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from torchid.dimension.auto.curve import Curve
 from torchid.dimension.auto.diagnosis import Diagnosis
-from torchid.dimension.auto.measurement import ESTIMATE_K, ScaleSample, distance_matrix, measure_scales
-from torchid.dimension.auto.summary import ScaleSummary
+from torchid.dimension.auto.measurement import (
+    ESTIMATE_K,
+    ScaleSample,
+    distance_matrix,
+    is_wide,
+    measure_scales,
+    shuffled_rows,
+)
+from torchid.dimension.auto.spectra import Spectra
+from torchid.dimension.auto.units import standardized_sample
+from torchid.dimension.batches import as_clouds, like_sizes, warn_too_short, whole_batch
 from torchid.dimension.scales import Scales, gride_scales
-from torchid.inputs import ArrayLike, Device, Output, as_mask, as_tensor, check_count, check_number
-from torchid.neighbors import Neighborhood, Neighbors, find_neighborhood, open_cloud
+from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count, check_number, resolve_device
+from torchid.memory import budget
+from torchid.neighbors import (
+    Neighborhood,
+    Neighbors,
+    Space,
+    TooFewPointsError,
+    find_neighborhood,
+    open_cloud,
+)
 from torchid.sampling import Seed, make_generator
 from torchid.state import Storable
 
 _QUERIES = 1024
-# On so few rows the interval reaches to the number of features, which distances do not tell.
-_FEW_ROWS = 32
+# Standardising has changed the answer if it moves by this factor, or leaves the interval by half a dimension.
+_UNITS_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -26,7 +46,7 @@ class Estimate(Storable):
     Attributes
     ----------
     dimension : float
-        The value of least expected relative error: a whole number, unless the data say otherwise.
+        A whole number where a gap in the spectra confirms one, and otherwise a continuous value.
     interval : array of shape (2,)
         It allows for bias as well as sampling error; both ends can be equal.
     scales : Scales
@@ -34,15 +54,20 @@ class Estimate(Storable):
     notes : list of str
         Plain sentences on what was found, and on what limits the answer.
     method : str
-        ``"spectrum"`` if the local spectra single out one whole number, else ``"ratios"``.
+        ``"spectrum"`` if such a gap confirms the answer, else ``"ratios"``.
     plateau : bool
         Whether the curve is level, within 12% over three scales, where the answer was read.
     radius : float
         The neighbourhood radius of that scale.
     n_points : int
-        The number of distinct points.
+        The number of rows that were kept.
     n_duplicates : int
-        The number of rows that were merged into another.
+        The number of rows that were merged into another: copies, repeats and frames in time.
+    reason : str
+        One sentence that leads from the curve to the answer. `plot` shows it.
+    lower_bound : bool
+        Whether the number of rows caps the answer. The interval then reaches the number of features, which
+        for precomputed distances is unknown, and so inf.
 
     Examples
     --------
@@ -61,6 +86,8 @@ class Estimate(Storable):
     radius: Any
     n_points: Any
     n_duplicates: Any
+    reason: Any = ""
+    lower_bound: Any = False
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the dimension against the scale.
@@ -85,6 +112,8 @@ def estimate(
     metric: str = "euclidean",
     period: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    merge_repeats: bool = True,
     confidence: float = 0.95,
     max_queries: int | None = _QUERIES,
     device: Device = None,
@@ -92,19 +121,25 @@ def estimate(
 ) -> Estimate:
     """The intrinsic dimension, from neighbour distances and a correction learned on simulated data.
 
-    The growth of the neighbour distances brackets the dimension, and the spectra of the neighbourhoods decide
-    within the bracket. Where noise or ties spoil the finest scales, the answer is read further out.
+    The growth of the distances gives a curve of dimension against scale. On data that look like one manifold
+    the correction removes that curve's bias; on uneven data it fades out, and the answer is the curve's own
+    level. A gap in the spectra of the neighbourhoods can confirm a whole number, also beyond noise.
 
     Parameters
     ----------
-    X : array of shape (..., points, features), or Neighbors
-        One cloud, or a batch of them.
+    X : array of shape (..., points, features), list of arrays, or Neighbors
+        One cloud, or a batch of them. In a list they may differ in size. A cloud of a batch that has fewer
+        than 3 distinct rows gets NaN, with a warning.
     metric : str, default "euclidean"
         As in `torchid.knn`.
     period : float or array of shape (features,), optional
         The sides of a periodic box.
     mask : boolean array of shape (..., points), optional
         True for the rows that count.
+    groups : array of shape (..., points), optional
+        A label for each row, such as its subject or clip. Rows of a group are never each other's neighbours.
+    merge_repeats : bool, default True
+        Whether to merge near-copies, repeated measurements and frames in time, as equal rows are.
     confidence : float, default 0.95
         The level of the interval.
     max_queries : int or None, default 1024
@@ -130,80 +165,146 @@ def estimate(
     tail = (1 - check_number(confidence, "confidence", 0, 1)) / 2
     if max_queries is not None:
         check_count(max_queries, "max_queries", 32)
-    output = Output.like(X)
-    known = X if isinstance(X, Neighbors) else None
-    points = as_tensor(X if known is None else known.points)
-
-    def one(data: ArrayLike | Neighbors, rows: ArrayLike | None) -> Estimate:
-        found = measure(
-            data, random_state, max_queries, metric=metric, period=period, mask=rows, device=device
-        )
-        return _conclude(*found, tail)
-
-    if points.ndim <= 2 or not points.numel():
-        return output(one(points if known is None else known, mask))
+    known, clouds = X if isinstance(X, Neighbors) else None, as_clouds(X)
+    search = {"metric": metric, "period": period, "device": device}
+    search |= {"merge_repeats": merge_repeats, "max_queries": max_queries}
+    output = Output.like(X if clouds is None else X[0])  # type: ignore[index]
+    if clouds is None:
+        points = as_tensor(X if known is None else known.points)
+        if points.ndim <= 2 or not points.numel():
+            data = points if known is None else known
+            return output(_estimate(data, tail, random_state, mask=mask, groups=groups, **search))
     if known is not None:
-        metric, period, mask = known.metric, known.space.period, known.mask if mask is None else mask
-    clouds, results = points.flatten(0, -3), []
-    for index, cloud in enumerate(clouds):
-        rows = None if mask is None else as_mask(mask, points).flatten(0, -2)[index]
-        try:
-            results.append(one(cloud, rows))
-        except ValueError as error:
-            raise ValueError(f"In cloud {index}: {error}") from None
+        search |= {"metric": known.metric, "period": known.space.period}
+        mask = known.mask if mask is None else mask
+    per_row = {name: rows for name, rows in (("mask", mask), ("groups", groups)) if rows is not None}
+    shape = points.shape[:-2] if clouds is None else (len(clouds),)
+    results: list[Estimate | None] = [None] * math.prod(shape)
+    for batch in [whole_batch(points, per_row)] if clouds is None else like_sizes(clouds, per_row, math.inf):
+        for place, index in enumerate(batch.members):
+            rows = {name: values[place] for name, values in batch.per_row.items()}
+            try:
+                results[index] = _estimate(batch.points[place], tail, random_state, **rows, **search)
+            except TooFewPointsError:
+                continue
+            except ValueError as error:
+                raise ValueError(f"In cloud {index}: {error}") from None
+    return _joined(results, tuple(shape), output)
+
+
+def _joined(results: list[Estimate | None], shape: tuple[int, ...], output: Output) -> Estimate:
+    """One result for a batch, with NaN for the clouds that have none."""
+    first = next(filter(None, results), None)
+    if first is None:
+        raise ValueError("estimate needs at least 3 distinct rows, but no cloud of the batch has as many.")
+    if short := [index for index, result in enumerate(results) if result is None]:
+        warn_too_short("estimate", short)
+    nan, zero, why = first.dimension * math.nan, first.n_points * 0, "Too few distinct rows."
+    curve = Scales(*(column[:0] for column in vars(first.scales).values()))
+    blank = Estimate(nan, nan.repeat(2), curve, [why], "ratios", False, nan, zero, zero, why)
 
     def joined(values: list[Any]) -> Any:
-        if isinstance(values[0], torch.Tensor):
-            return output(torch.stack(values).unflatten(0, points.shape[:-2]))
+        if isinstance(values[0], Tensor):
+            return output(torch.stack([value.to(values[0]) for value in values]).unflatten(0, shape))
         return [output(value) for value in values]
 
-    return Estimate(**{name: joined([vars(result)[name] for result in results]) for name in vars(results[0])})
-
-
-def measure(
-    X: ArrayLike | Neighbors, random_state: Seed, max_queries: int | None = _QUERIES, **search: Any
-) -> tuple[Neighborhood, list[ScaleSample], ScaleSummary]:
-    """Everything that `estimate` reads from one cloud."""
-    generator = make_generator(random_state, torch.device("cpu"))
-    if _is_wide(X) and search.get("metric", "euclidean") == "euclidean" and search.get("period") is None:
-        _, cloud = open_cloud(X, "euclidean", None, search.get("mask"), search.get("device"), "auto", None)
-        X, search = distance_matrix(cloud), search | {"metric": "precomputed"}
-    neighborhood = find_neighborhood(
-        X, ESTIMATE_K, min_k=2, max_queries=max_queries, generator=generator, **search
+    return Estimate(
+        **{name: joined([vars(result or blank)[name] for result in results]) for name in vars(blank)}
     )
-    rungs, whole = measure_scales(neighborhood, generator)
-    return neighborhood, rungs, ScaleSummary.of(rungs, whole, int(neighborhood.n_points))
 
 
-def _is_wide(X: ArrayLike | Neighbors) -> bool:
-    """Whether one pass for all the distances is cheaper than gathering so many features for every patch."""
-    return isinstance(X, torch.Tensor) and X.ndim == 2 and _FEW_ROWS < len(X) < X.shape[1] / 2
+def _estimate(X: Tensor | Neighbors, tail: float, random_state: Seed, **search: Any) -> Estimate:
+    """The result for one cloud, with an interval that also holds the answer for standardised columns."""
+    generator = make_generator(random_state, torch.device("cpu"))
+    neighborhood, points, space = open_neighborhood(X, generator, **search)
+    result = _conclude(
+        neighborhood, generator, tail, math.inf if space.metric == "precomputed" else points.shape[1]
+    )
+    rows, labels = shuffled_rows(neighborhood, generator), neighborhood.cloud()[0].labels
+    sample = standardized_sample(points, space, rows)
+    if sample is None:
+        return result
+    groups = None if labels is None else labels[0, rows[: len(sample)]]
+    try:
+        found = open_neighborhood(sample, generator, metric=space.metric, groups=groups, merge_repeats=False)[
+            0
+        ]
+    except TooFewPointsError:
+        return result
+    other = _conclude(found, generator, tail, points.shape[1])
+    (low, high), ratio = result.interval, other.dimension / result.dimension
+    if low - 0.5 < other.dimension < high + 0.5 and 1 / _UNITS_FACTOR < ratio < _UNITS_FACTOR:
+        return result
+    note = (
+        f"Units: the columns differ widely in spread, and standardised they give {other.dimension:.3g}. The "
+        "interval holds both answers; standardise the columns if their units differ."
+    )
+    interval = torch.stack([low.minimum(other.interval[0]), high.maximum(other.interval[1])])
+    return replace(result, interval=interval, notes=[*result.notes, note])
+
+
+def open_neighborhood(
+    X: Tensor | Neighbors, generator: torch.Generator, **search: Any
+) -> tuple[Neighborhood, Tensor, Space]:
+    """The search that `estimate` needs, and the points and space of ``X``.
+
+    With far more features than rows, one pass for all the distances is cheaper than gathering so many
+    features for every patch, if the distances and a masked copy fit the budget.
+    """
+    search = {"min_k": 2, "max_queries": _QUERIES, "generator": generator} | search
+    plain = search.get("metric", "euclidean") == "euclidean" and search.get("period") is None
+    if plain and isinstance(X, Tensor) and X.ndim == 2 and len(X) > 2 and is_wide(X, Space(), len(X)):
+        device = resolve_device(search.get("device"), X)
+        if 16 * len(X) ** 2 <= budget(device):
+            points, cloud = open_cloud(X, "euclidean", None, search.get("mask"), device, "auto", None)
+            search |= {"metric": "precomputed"}
+            return find_neighborhood(distance_matrix(cloud), ESTIMATE_K, **search), points, Space()
+    neighborhood = find_neighborhood(X, ESTIMATE_K, **search)
+    return neighborhood, neighborhood.source, neighborhood.space
+
+
+def summarize(
+    samples: list[ScaleSample], whole: Tensor | None, n_points: int
+) -> tuple[Curve, Spectra | None]:
+    """All that the decision reads of one cloud's measurements."""
+    local = [sample.spectra for sample in samples if sample.spectra is not None]
+    return Curve.of(samples, n_points), None if whole is None else Spectra.of([*local, whole[None]])
 
 
 def _conclude(
-    neighborhood: Neighborhood, rungs: list[ScaleSample], profile: ScaleSummary, tail: float
+    neighborhood: Neighborhood, generator: torch.Generator, tail: float, n_features: float
 ) -> Estimate:
-    reading = Diagnosis.of(profile, tail, neighborhood.source.shape[1])
-    radius = rungs[reading.rung].distances[:, -1].mean()
+    n_points = int(neighborhood.n_points)
+    (samples, found), *by_roots = (
+        (samples, Diagnosis.of(*summarize(samples, whole, n_points), tail, n_features))
+        for samples, whole in measure_scales(neighborhood, generator)
+    )
+    for rooted, other in by_roots:
+        # Counts over independent features are squared lengths, and their roots fill a span of that many.
+        if other.spectra and other.posterior.confirmed(other.spectra.span - 1, other.spectra.span) > 0.5:
+            samples, found = rooted, other
+    radius = samples[found.scale].distances[:, -1].mean()
     return Estimate(
-        radius.new_tensor(reading.dimension),
-        radius.new_tensor(reading.interval),
-        _curve(rungs[min(profile.tied, profile.usable[0]) :], profile.n_points, 1 - 2 * tail),
-        reading.notes(profile, float(radius), int(neighborhood.n_duplicates)),
-        "spectrum" if reading.sure else "ratios",
-        reading.plateau,
+        radius.new_tensor(found.dimension),
+        radius.new_tensor(found.interval),
+        _scales(samples[found.curve.tied :], n_points, 1 - 2 * tail),
+        neighborhood.notes + found.notes(float(radius)),
+        "spectrum" if found.confirmed else "ratios",
+        found.plateau,
         radius,
         neighborhood.n_points,
         neighborhood.n_duplicates,
+        found.reason(float(radius)),
+        found.lower_bound,
     )
 
 
-def _curve(rungs: list[ScaleSample], n_points: int, confidence: float) -> Scales:
+def _scales(samples: list[ScaleSample], n_points: int, confidence: float) -> Scales:
     parts = []
-    for thinning in sorted({rung.thinning for rung in rungs}):
-        level = [rung for rung in rungs if rung.thinning == thinning]
+    for thinning in sorted({sample.thinning for sample in samples}):
+        level = [sample for sample in samples if sample.thinning == thinning]
         distances = level[-1].distances
-        ranks = torch.tensor([rung.distances.shape[1] for rung in level], device=distances.device)
+        ranks = torch.tensor([sample.distances.shape[1] for sample in level], device=distances.device)
         size = distances.new_tensor(n_points / thinning)
         part = gride_scales(distances, ranks // 2, ranks, distances[:, 0] > 0, size, confidence)
         parts.append(((ranks * thinning).round().long(), part.radii, part.dimensions, part.intervals))

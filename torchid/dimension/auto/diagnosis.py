@@ -1,14 +1,16 @@
-"""What `estimate` reports of a profile: the answer, how far to trust it, and why."""
+"""What `estimate` reports of a posterior: the answer, how far to trust it, and why."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from torchid.dimension.auto.curve import Curve
 from torchid.dimension.auto.posterior import DimensionPosterior
-from torchid.dimension.auto.summary import ScaleSummary
+from torchid.dimension.auto.spectra import Spectra
 
-_PLATEAU = 1.12
-_NOISE = 1.3
+# A curve is level within the first factor, and a difference beyond the second is worth a note.
+_PLATEAU, _NOTABLE = 1.12, 1.3
+# A variance of the points' own log dimensions that no evenly sampled manifold reaches.
 _MIXING = 0.1
 # The calibration saw no smaller cloud.
 _FEWEST_POINTS = 12
@@ -16,71 +18,107 @@ _FEWEST_POINTS = 12
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The dimension, read at ``rung``. It is ``sure`` if one whole number holds four fifths of the weight."""
+    """The dimension of a cloud, read at the ``scale`` of its ``curve``, with the flags behind the notes."""
 
+    curve: Curve
+    spectra: Spectra | None
+    posterior: DimensionPosterior
     dimension: float
     interval: tuple[float, float]
-    rung: int
-    sure: bool
-    plateau: bool
+    scale: int
+    confirmed: bool
     noisy: bool
     mixed: bool
+    lower_bound: bool
 
     @classmethod
-    def of(cls, profile: ScaleSummary, tail: float, n_features: int) -> "Diagnosis":
+    def of(cls, curve: Curve, spectra: Spectra | None, tail: float, n_features: float) -> "Diagnosis":
         """The reading whose interval leaves out the weight ``tail`` on either side."""
-        posterior, ratios, first = DimensionPosterior.of(profile), profile.ratios, profile.usable[0]
+        posterior, span = DimensionPosterior.of(curve, spectra), spectra.span if spectra else n_features
         dimension, (low, high) = posterior.best(), posterior.quantile([tail, 1 - tail])
-        agreeing = posterior.weights * (abs(posterior.values / dimension - 1) < 0.1)
-        rung = int(np.bincount(posterior.rungs, agreeing).argmax())
-        windows = [ratios[start : start + 3] for start in range(max(profile.tied, rung - 2), rung + 2)]
-        plateau = any(len(window) == 3 and window.max() < _PLATEAU * window.min() for window in windows)
-        noisy = ratios[first] > _NOISE * max(dimension, ratios[rung])
+        octaves = np.log2(curve.ranks)
+        scale = int(abs(octaves - posterior.central() @ np.log2(posterior.ranks)).argmin())
+        few = curve.n_points < _FEWEST_POINTS
+        confirmed = posterior.confirmed(dimension, dimension) > 0.5 and not few
+        noisy = confirmed and curve.ratios[curve.finest] > _NOTABLE * max(dimension, curve.ratios[scale])
         # Below 32 neighbours, chance dominates the spread of the points' own dimensions.
-        mixing = min(profile.mixing[max(4, rung)], 0.6) if profile.usable[-1] >= 4 and not noisy else 0
-        mixed, few = mixing > _MIXING, profile.n_points < _FEWEST_POINTS
-        if mixed:
+        mixing = min(curve.mixing[max(4, scale)], 0.6) if curve.end > 4 and not noisy else 0
+        if mixing > _MIXING:
             # The first and last deciles of a log-normal law whose harmonic mean is the ratio estimate.
-            lowest, highest = ratios[rung] * np.exp(mixing / 2 + 1.3 * mixing**0.5 * np.array([-1, 1]))
-            low, high = min(low, lowest), max(high, min(highest, profile.span))
+            lowest, highest = curve.ratios[scale] * np.exp(mixing / 2 + 1.3 * mixing**0.5 * np.array([-1, 1]))
+            low, high = min(low, lowest), max(high, min(highest, span))
         if few:
-            low, high = 1, profile.span if profile.span < profile.n_points - 1 else n_features
-        sure = posterior.weights[posterior.values == dimension].sum() > 0.8 and not (mixed or few)
-        return cls(dimension, (min(low, dimension), max(high, dimension)), rung, sure, plateau, noisy, mixed)
+            low, high = 1, span
+        bound = spectra is not None and spectra.limited and max(high, spectra.participation[-1]) >= span
+        bound = bool(bound and span < n_features and not confirmed)
+        interval = min(low, dimension), n_features if bound else max(high, dimension)
+        return cls(
+            curve, spectra, posterior, dimension, interval, scale, confirmed, noisy, mixing > _MIXING, bound
+        )
 
-    def notes(self, profile: ScaleSummary, radius: float, n_duplicates: int) -> list[str]:
+    @property
+    def plateau(self) -> bool:
+        """Whether the curve is level over three scales around the answer's."""
+        starts = range(max(self.curve.tied, self.scale - 2), self.scale + 2)
+        windows = [self.curve.ratios[start : start + 3] for start in starts]
+        return any(len(window) == 3 and window.max() < _PLATEAU * window.min() for window in windows)
+
+    def reason(self, radius: float) -> str:
+        """One sentence that leads from the curve to the answer."""
+        reading = f"The curve reads {self.curve.ratios[self.scale]:.3g} at a radius of {radius:.3g}"
+        if self.confirmed:
+            filled = self.spectra is not None and self.dimension == self.spectra.span
+            check = "which fits data that fill their" if filled else "and the spectra have a gap after"
+            return f"{reading}, {check} {self.dimension:.0f} direction{'s' * (self.dimension > 1)}."
+        if self.lower_bound:
+            return f"{reading}, and so few rows can show no more than about {self.dimension:.3g}."
+        if self.posterior.central() @ self.posterior.at_gap > 0.25:
+            return f"{reading}; gaps in the spectra draw that to {self.dimension:.3g}, but none is decisive."
+        if self.posterior.uneven > 0.5:
+            return f"{reading}; the data are too uneven for a correction, so the answer is its level there."
+        return f"{reading}; simulated manifolds that look like this have {self.dimension:.3g} dimensions."
+
+    def notes(self, radius: float) -> list[str]:
         """Sentences for the user."""
-        notes, curve, n = [], profile.ratios[profile.usable], profile.n_points
-        if n_duplicates:
+        curve, notes = self.curve, []
+        ratios, n = curve.ratios[curve.finest : curve.end], curve.n_points
+        if self.spectra is None:
             notes.append(
-                f"Duplicates: {n_duplicates:,} of {n + n_duplicates:,} rows were merged into others."
+                "Neighbours only: spectra and larger scales need the points, so the answer is the "
+                "uncorrected curve's, which runs low in many dimensions."
             )
-        if profile.tied:
+        if curve.tied:
             notes.append(
-                f"Ties: {profile.ties[0]:.0%} of the points have two equally near neighbours, as on a grid "
-                "or in integer data, so the smallest scales were passed over."
+                "Ties: many points have two equally near neighbours, as on a grid, in integer data or at "
+                "even steps, so the smallest scales were passed over."
             )
-        if self.noisy:
+        elif self.noisy:
             notes.append(
-                f"Noise at small scales: the nearest neighbours suggest {curve[0]:.1f} dimensions; the "
+                f"Noise at small scales: the nearest neighbours suggest {ratios[0]:.1f} dimensions; the "
                 f"answer is read at a radius of {radius:.3g}."
             )
-        if len(sizes := profile.ranks[self.rung :][profile.cluster_gaps[self.rung :] > 0.5]):
+        if not self.confirmed and min(self.dimension, curve.ratios[self.scale]) > _NOTABLE * curve.ratios[0]:
+            notes.append(
+                f"Close relatives: some rows have neighbours much nearer than the rest, as paraphrases do, "
+                f"which suggest {curve.ratios[0]:.1f} dimensions; the answer is read beyond them."
+            )
+        if len(sizes := curve.ranks[self.scale :][curve.crossings[self.scale :] > 0.5]):
             notes.append(
                 f"Clusters: most points lie in separate groups of up to about {sizes[0]:,}. The answer is "
                 "the dimension within a group."
             )
-        if not (self.plateau or self.sure) and len(curve) > 2:
+        if not (self.plateau or self.confirmed) and len(ratios) > 2:
             notes.append(
-                f"No plateau: the distance ratios move between {curve.min():.1f} and {curve.max():.1f}, so "
+                f"No plateau: the distance ratios move between {ratios.min():.1f} and {ratios.max():.1f}, so "
                 "the dimension depends on the scale at which you look."
             )
-        if n < max(30, 2 ** min(self.dimension, 64)):
-            basis = "the spectrum" if self.sure else "a correction calibrated on simulated manifolds"
+        if self.lower_bound:
             notes.append(
-                f"Few points: {n:,} are too few to fill a space of dimension {self.dimension:.3g}. The "
-                f"distance ratios alone give {profile.ratios[self.rung]:.1f}; the answer rests on {basis}."
+                f"Few points: {n:,} cannot show more directions than they span, so the dimension is at least "
+                f"{self.interval[0]:.3g}, and may be as high as the number of features."
             )
+        elif n < max(30, 2 ** min(self.dimension, 64)):
+            notes.append(f"Few points: {n:,} are too few to fill a space of dimension {self.dimension:.3g}.")
         if self.mixed:
             notes.append(
                 "Regions differ in dimension: no one number fits them all, and the interval spans them. "
