@@ -344,6 +344,7 @@ WEIGHTS = {
     "sparse": 4,
     "knotted": 1.5,
     "fractal": 1.5,
+    "layered": 2,
     "lattice": 3,
 }
 

@@ -14,7 +14,7 @@ TERMS = {
         persistence * excess, persistence * uneven, gap * uneven, tangent, linear_gap, linear_contrast,
         cliff * solid, cliff * sparseness, cliff * excess, cliff * tails, cliff * beyond, cliff * between,
         cliff * ties, cliff * linear_contrast, surface, surface * even,
-        surface * ties, last, next, cliff""",
+        surface * ties, last, next, cliff, gap * between""",
     "lower": "one, gap, gap * below, following, radii, later, spread",
 }
 # A problem whose noise hides its dimension can cost no more than this likelihood.
