@@ -60,6 +60,20 @@ def test_batches_that_are_themselves_tokens_first():
     torch.testing.assert_close(kept(model, X.split(7, 1), pooling="last"), model(X)[-1].detach())
 
 
+def test_batches_of_row_numbers_reach_forward_as_they_are():
+    model, X = nn.Sequential(nn.Linear(3, 5), nn.Tanh()), torch.randn(20, 4, 3)
+    listed = kept(
+        model,
+        [list(range(9)), list(range(9, 20))],
+        pooling="mean",
+        forward=lambda model, rows: model(X[rows]),
+    )
+    sliced = kept(
+        model, [(0, 9), (9, 20)], pooling="mean", forward=lambda model, ends: model(X[slice(*ends)])
+    )
+    torch.testing.assert_close([listed, sliced], [model(X).mean(1).detach()] * 2)
+
+
 def test_a_function_gets_the_output_as_it_is():
     model, X = nn.Sequential(nn.Linear(3, 5), Apply(lambda x: x.transpose(0, 1))), torch.randn(20, 4, 3)
     torch.testing.assert_close(kept(model, X, pooling=lambda h: h.amax(0)), model(X).amax(0).detach())

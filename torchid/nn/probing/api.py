@@ -121,7 +121,7 @@ def probe(
     max_points, skip = check_count(max_points, "max_points", 3), check_count(skip_tokens, "skip_tokens", 0)
     recorder = Recorder(named_poolings(pooling), method.per_cloud, by_class, max_points, method.seed)
     hooks = Hooks(inner, forward and partial(forward, model), recorder, skip, layout)
-    batches = as_batches(batches, check_count(batch_size, "batch_size"))
+    batches = as_batches(batches, check_count(batch_size, "batch_size"), token_lists=forward is None)
     with in_eval_mode(inner) as stack:
         hooks.attach(modules, stack)
         bar = stack.enter_context(progress_bar(length_hint(batches) or None, "Forward passes", progress))

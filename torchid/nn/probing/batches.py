@@ -17,7 +17,7 @@ from torchid.nn.probing.masks import MASK_NAMES, stack_of, token_masks
 
 _LABELS = ("labels", "label", "y", "target")
 _MASKS = ("attention_mask", "mask")
-_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "attention_mask")
+_PER_TOKEN: tuple[str, ...] = ("input_ids", "inputs_embeds", "token_type_ids", "attention_mask")
 _PER_TOKEN += tuple(f"decoder_{name}" for name in _PER_TOKEN)
 _NO_LABEL = -100  # what Hugging Face pads labels with
 
@@ -32,14 +32,17 @@ class Call:
     unused: dict[str, Any] = field(default_factory=dict)
 
 
-def as_batches(data: Any, batch_size: int) -> Iterable[Any]:
-    """An iterable of batches as it is; a whole data set, as an array, dict or tuple, cut into batches."""
+def as_batches(data: Any, batch_size: int, token_lists: bool) -> Iterable[Any]:
+    """An iterable of batches as it is; a whole data set, as an array, dict or tuple, cut into batches.
+
+    With ``token_lists``, a list of lists of integers is a data set of texts too.
+    """
     if isinstance(data, torch.utils.data.Dataset):
         return torch.utils.data.DataLoader(data, batch_size)
     if isinstance(data, Mapping):
         columns = [_cut(values, batch_size) for values in data.values()]
         return [dict(zip(data, parts, strict=True)) for parts in zip(*columns, strict=True)]
-    if hasattr(data, "shape") or _is_ids(data):
+    if hasattr(data, "shape") or (token_lists and _is_ids(data)):
         return _cut(data, batch_size)
     if not isinstance(data, tuple) or not all(hasattr(part, "shape") for part in data):
         return data

@@ -119,6 +119,7 @@ class Hooks:
         """``(inputs, points, features)``, and which of those points are real."""
         if values is None:
             raise ValueError("its output holds no tensor.")
+        mask: Tensor | None
         if is_ragged(values):
             (tokens, mask), is_sequence = padded(values), True
             if callable(pooling):
@@ -160,8 +161,8 @@ class Hooks:
         return function(shown, mask)
 
     def _input_counts(self) -> list[int]:
-        """The lengths of the batch's columns, or if it is opaque of the model's arguments."""
-        return self._sizes or [len(column) for column in columns(self._masks.arguments)] or [-1]
+        """The lengths of the batch's columns, and then of the model's arguments, which a batch may hide."""
+        return [*self._sizes, *map(len, columns(self._masks.arguments))] or [-1]
 
     def _layout(self, layer: str, module: nn.Module, values: Tensor) -> Layout:
         key = layer, values.ndim

@@ -169,9 +169,10 @@ def level_rank(clouds: Iterable[tuple[int, Mapping[int, float]]]) -> int:
 
     The very flattest is a matter of chance on real layers, and every layer would jump with the choice.
     """
-    sizes, curves = tuple(zip(*clouds, strict=True)) or ([_POINTS_PER_RANK], [{}])
-    ranks = [2**power for power in range(1, _widest_rank(np.median(sizes)).bit_length())]
-    slopes = {rank: np.median([_slope(curve, rank) for curve in curves]) for rank in ranks}
+    measured = list(clouds) or [(_POINTS_PER_RANK, {})]
+    widest = _widest_rank(float(np.median([size for size, _ in measured])))
+    ranks = [2**power for power in range(1, widest.bit_length())]
+    slopes = {rank: np.median([_slope(curve, rank) for _, curve in measured]) for rank in ranks}
     return max(rank for rank in ranks if slopes[rank] <= min(slopes.values()) + _SLOPE_NOISE)
 
 
@@ -215,13 +216,13 @@ class _Cloud:
                 result.notes.append(f"No {name} estimate: {error}")
         return result
 
-    def _fit_shared(self, estimator: Any, neighbors: Neighbors) -> Any:
+    def _fit_shared(self, estimator: Any, neighbors: Neighbors | Tensor) -> Any:
         return _configured(estimator, self._method.metric, merge_repeats=False).fit(neighbors)
 
     def _result(self, name: str, estimator: Any) -> LayerDimension:
         method, points = self._method, self._sample.points
         result = LayerDimension(
-            math.nan, (math.nan, math.nan), None, None, *points.shape, [], np.empty(0, int)
+            math.nan, (math.nan, math.nan), None, None, len(points), points.shape[1], [], np.empty(0, int)
         )
         result.estimator = name
         if estimator is estimate:

@@ -97,10 +97,10 @@ def measure(
             for layer in results
             for code, label in ordered
         }
-        found, failed, _ = method.measure(parts)
+        found, refused, _ = method.measure(parts)
         for (layer, label), own in found.items():
             results[layer].by_class[label] = own
-        for (layer, label), why in failed.items():
+        for (layer, label), why in refused.items():
             results[layer].notes.append(f"Class {label} has no estimate: {why}")
     return results, failures
 

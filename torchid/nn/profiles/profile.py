@@ -94,7 +94,8 @@ class LayerDimension(Storable):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**({} if state["per_sequence"] is None else {"estimator": "MLE(k=5)"}) | state)
+        state.setdefault("estimator", "estimate" if state["per_sequence"] is None else "MLE(k=5)")
+        return cls(**state)
 
 
 @dataclass
@@ -137,9 +138,9 @@ class Profile(Storable):
         Layers err alike on the same inputs, so their differences are surer than their error bars suggest.
         """
         layers = sorted(self._layers(None).items(), key=lambda pair: -pair[1].dimension)
-        top = layers[0][1]
 
         def level_with_top(result: LayerDimension) -> bool:
+            top = layers[0][1]
             if top.halves is None or result.halves is None:
                 return result is top or result.interval[1] >= top.interval[0]
             return bool(
