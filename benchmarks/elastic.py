@@ -42,7 +42,7 @@ def energy(X, nodes, edges, stretch=0.01, bend=0.1):
 def our_graph(kind, n_nodes, X):
     import torchid
 
-    graph = getattr(torchid, f"Principal{kind}")(n_nodes, branching_penalty=0).fit(X)
+    graph = getattr(torchid, f"Principal{kind}")(n_nodes, branching_penalty=0, drop_far_rows=False).fit(X)
     return graph.nodes_, graph.edges_
 
 

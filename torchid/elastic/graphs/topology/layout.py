@@ -30,11 +30,11 @@ def as_one_tree(outline: Outline) -> Outline:
 
 
 def merge_close_forks(outline: Outline) -> Outline:
-    """Shrink each branch between two forks that the width of the data hides."""
+    """Shrink each branch between two forks that the width of the data, or of the slices, hides."""
     (paths, labels), width = outline.branches, outline.width
     lengths = np.bincount(labels, np.linalg.norm(np.subtract(*outline.nodes[outline.edges.T]), axis=1))
     inner = [outline.degree[path[[0, -1]]].min() > 2 and path[0] != path[-1] for path in paths]
-    short = inner & ((lengths < _SAME_FORK * width) | (np.bincount(labels) == 1))
+    short = inner & (lengths < _SAME_FORK * max(width, np.median(outline.lengths)))
     group = outline.components(short[labels])
     nodes = np.array([outline.nodes[group == index].mean(0) for index in range(group.max() + 1)])
     merged = Outline(outline.cells, nodes, np.unique(np.sort(group[outline.edges[~short[labels]]]), axis=0))
