@@ -60,8 +60,8 @@ def _dimension(summary: dict[str, Any]) -> str:
     dimension, low, high = (round(value, 1) for value in (summary["dimension"], *summary["interval"]))
     most = summary["n_components"] or summary["n_features"]
     kind = "components" if summary["n_components"] else "features"
-    if high >= summary["n_points"] - summary["n_duplicates"]:
-        value = f"at least {low:g}: so few points can't show an upper bound"
+    if summary["lower_bound"]:
+        value = f"at least {low:g}; these data can't show an upper bound"
     elif high > _UNCERTAIN * low:
         value = f"uncertain: probably {dimension:g}, but anywhere from {low:g} to {high:g}"
     else:

@@ -72,6 +72,7 @@ def _dimension(found: Any) -> dict[str, Any]:
     return {
         "dimension": float(found.dimension),
         "interval": found.interval.tolist(),
+        "lower_bound": bool(found.lower_bound),
         "plateau": bool(found.plateau),
         "method": found.method,
         "radius": float(found.radius),
