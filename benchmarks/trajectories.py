@@ -10,7 +10,7 @@ import scipy.sparse
 from benchmarks.harness import Job
 from benchmarks.trajectories_accuracy import counts, expression
 
-PEER_GENES = 100
+PEER_GENES = 25
 
 
 def cells(n_cells, n_genes):
@@ -34,7 +34,7 @@ _PEER_TREES = {}
 
 
 def scfates(data):
-    """Only its test of association, on a tree that it fitted in the untimed first call."""
+    """Only its test of association, in one process, on a tree that it fitted in the untimed first call."""
     import anndata
     import scFates
 
@@ -49,7 +49,7 @@ def scfates(data):
             scFates.tl.root(adata, int((np.exp(-20 * time) @ adata.obsm["X_R"]).argmax()))
             scFates.tl.pseudotime(adata, seed=0)
         adata = _PEER_TREES["fork"][:, :n_genes].copy()
-        scFates.tl.test_association(adata, n_jobs=2)
+        scFates.tl.test_association(adata)
     return adata.var["A"].to_numpy()
 
 
