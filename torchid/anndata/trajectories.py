@@ -233,6 +233,7 @@ def get_trends(adata: Any, key: str = "trends") -> Trends:
     """
     entry = access.stored(adata, key, "trends")
     table, curves, p_values = (adata.varm[key + end] for end in TREND_SLOTS)
-    columns = (table[name].to_numpy() for name in ("explained", "p_value", "branch_p_value"))
+    explained, overall, branch = table[["explained", "p_value", "branch_p_value"]].to_numpy().T
+    lineages, along = list(entry["lineages"]), np.asarray(p_values).T
     curves, features = np.asarray(curves).transpose(1, 2, 0), adata.var_names.to_numpy()
-    return Trends(features, list(entry["lineages"]), entry["time"], curves, *columns, np.asarray(p_values).T)
+    return Trends(features, lineages, entry["time"], curves, explained, overall, branch, along)

@@ -43,7 +43,7 @@ class Sheet:
         self.low = (nodes.new_tensor(np.where(closed, -np.inf, -border)) - self.shift)[:, None]
         self.high = self.shape - 1 - self.low
 
-        corners, window = (np.indices(sizes).reshape(n_axes, -1) for sizes in (shape, [3] * n_axes))
+        corners, window = (np.indices(sizes).reshape(n_axes, -1) for sizes in (lattice.shape, (3,) * n_axes))
         windows = np.ravel_multi_index(tuple(corners[:, :, None] + window[:, None]), tuple(shape + 2))
         self.windows = torch.from_numpy(windows).to(device)
         self.splines = nodes.new_tensor(reduce(np.kron, [_SPLINES] * n_axes))

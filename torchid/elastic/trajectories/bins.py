@@ -92,7 +92,7 @@ def binned_sums(values: Any, rows: np.ndarray, bins: Bins, columns: np.ndarray) 
     """The `Sums` over the ``rows`` of a tensor or a CSC matrix, for some features at a time."""
     n_bins, cpu = len(bins.sizes), torch.device("cpu")
     if isinstance(values, Tensor):
-        index, owners, columns = (torch.from_numpy(x).to(values.device) for x in (rows, bins.of_row, columns))
+        index, owners, factors = (torch.from_numpy(x).to(values.device) for x in (rows, bins.of_row, columns))
         for part in chunks(values.shape[1], 16 * len(rows) + 100 * n_bins, values.device, least=128):
             block = values[:, part][index].double()
             # A missing value counts as the mean.
@@ -101,7 +101,7 @@ def binned_sums(values: Any, rows: np.ndarray, bins: Bins, columns: np.ndarray) 
             for _ in range(_POWERS):
                 powers.append(sum_by_owner(power, owners, n_bins))
                 power.mul_(block)
-            yield Sums(*(x.cpu().numpy() for x in (torch.stack(powers), columns.mT @ block, offsets)))
+            yield Sums(*(x.cpu().numpy() for x in (torch.stack(powers), factors.mT @ block, offsets)))
         return
     matrix = values if len(rows) == values.shape[0] else values[rows]
     for part in chunks(matrix.shape[1], 40 * matrix.nnz // matrix.shape[1] + 100 * n_bins, cpu, least=512):

@@ -22,7 +22,8 @@ def root_nodes(graph: scipy.sparse.csr_array, owners: np.ndarray, chosen: np.nda
     usual = np.average(counts / totals.clip(1), weights=counts)
     held = np.flatnonzero(2 * counts >= usual * totals)
     groups = connected_components(graph[held][:, held], directed=False)[1]
-    sizes, roots = np.bincount(groups, counts[held]), []
+    sizes = np.bincount(groups, counts[held])
+    roots: list[int] = []
     for group in np.flatnonzero(sizes >= min(_STRAY_SHARE * sizes.sum(), sizes.max())):
         nodes = held[groups == group]
         leaves = nodes[np.diff(graph.indptr)[nodes] == 1]
