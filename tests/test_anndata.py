@@ -150,7 +150,7 @@ def test_a_second_samples_own_components_are_not_taken_for_the_references(fork):
         pca = PCA(8, svd_solver="full").fit(X)
         return anndata.AnnData(X, obsm={"X_pca": pca.transform(X)}, varm={"PCs": pca.components_.T})
 
-    logs = np.log1p(fork.X.toarray())
+    logs = np.log1p(1000 * fork.X.toarray() / fork.X.sum(1).A)
     reference, sample = with_pca(logs), with_pca(logs[:40])
     tools.tree(reference, n_pcs=4, start=(fork.obs["kind"] == "stem").to_numpy())
     tools.apply_tree(sample, reference)
