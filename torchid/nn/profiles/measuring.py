@@ -13,7 +13,7 @@ from torchid.nn.profiles.estimators import Method
 from torchid.nn.profiles.halves import CONFIDENCE
 from torchid.nn.profiles.profile import LayerDimension
 from torchid.nn.profiles.reservoir import NO_ROW, Sample
-from torchid.numerics import PrincipalComponents, leading_axes
+from torchid.numerics import PrincipalComponents, eigenvalues, smaller_gram
 
 _POINTS_PER_AXIS = 10
 # So many random rows show a direction that holds half of the variance.
@@ -38,11 +38,8 @@ def _leading_share(points: Tensor) -> float:
     """The share of the variance along the first principal axis."""
     centred = points - points.mean(0)
     centred /= centred.abs().max().clamp_min(torch.finfo(points.dtype).tiny)
-
-    def scatter(vectors: Tensor | None) -> Tensor:
-        return (centred.T @ (centred if vectors is None else centred @ vectors.to(centred))).cpu().double()
-
-    return float(leading_axes(scatter, points.shape[1], 1)[0]) / max(float(centred.square().sum()), 1)
+    squares = eigenvalues(smaller_gram(centred).double())
+    return float(squares[0] / squares.sum().clamp_min(1))
 
 
 def _dominance_note(points: Tensor, dimension: float) -> list[str]:
