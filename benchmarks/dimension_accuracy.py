@@ -1,17 +1,21 @@
 """The accuracy tables of docs/dimension.md and docs/estimators.md.
 
-python -m benchmarks.dimension_accuracy estimate|estimators|coverage
+python -m benchmarks.dimension_accuracy estimate|repeats|real|blind|estimators|coverage
 """
 
+import os
 import sys
 import time
 from collections import defaultdict
-from itertools import chain
+from itertools import chain, product
+from pathlib import Path
 
 import numpy as np
+from scipy.signal import lfilter
 from scipy.spatial.transform import Rotation
 
 import torchid
+from benchmarks.dimension_activations import activations, subsamples
 from torchid import datasets, dimension
 
 N = 2500
@@ -215,20 +219,78 @@ def skewed_problems(n_seeds):
             yield "skewed", name, d, sample(rng, d)
 
 
-def estimate_table(n_seeds=10):
-    groups, answers = defaultdict(list), defaultdict(list)
-    for group, name, d, X in chain(problems(n_seeds), cluster_problems(), skewed_problems(n_seeds)):
+def error_table(cases):
+    """For each group of (group, name, dimension, data): how far `estimate` is off, and how honestly."""
+    groups = defaultdict(list)
+    for group, _, d, X in cases:
         result = torchid.estimate(X)
         low, high = result.interval
-        groups[group].append((abs(result.dimension / d - 1), result.dimension == d, low <= d <= high))
-        answers[group, name, d].append(round(float(result.dimension), 2))
-    print("| Sets | Runs | Mean relative error | Exact | Interval holds the truth |\n|---|--:|--:|--:|--:|")
+        sure = low == high
+        groups[group].append((abs(result.dimension / d - 1), low <= d <= high, sure, sure and low != d))
+    print("| Sets | Runs | Mean relative error | Interval holds the truth | Sure | Sure but wrong |")
+    print("|---|--:|--:|--:|--:|--:|")
     for group, rows in groups.items():
-        error, exact, covered = np.mean(rows, 0)
-        print(f"| {group} | {len(rows)} | {error:.1%} | {exact:.0%} | {covered:.0%} |")
-    for (group, name, d), found in answers.items():
-        if set(found) != {d}:
-            print(f"{group}, {name} ({d}): {min(found):g} to {max(found):g}, median {np.median(found):g}")
+        (error, covered), (sure, wrong) = np.mean(rows, 0)[:2], np.sum(rows, 0)[2:]
+        print(f"| {group} | {len(rows)} | {error:.1%} | {covered:.0%} | {sure:.0f} | {wrong:.0f} |")
+
+
+def steadiness_table(sets):
+    print("| Data | Rows | Answer | Over 80% draws | From 500 rows |\n|---|--:|--:|--:|--:|")
+    for name, X in sets:
+        found = np.array([torchid.estimate(rows).dimension for rows in subsamples(X, 3)])
+        ratios = " | ".join(f"{part.max() / part.min():.2f}" for part in (found[:4], found))
+        print(f"| {name} | {len(X):,} | {found[0]:.1f} | {ratios} |")
+
+
+def estimate_table(n_seeds=3):
+    error_table(chain(problems(n_seeds), cluster_problems(30), skewed_problems(1)))
+
+
+def dependent_problems():
+    """400 subjects measured several times, and autoregressive series with about 500 independent rows."""
+    rng = np.random.default_rng(FIRST_SEED)
+    for d in (3, 5, 8, 12):
+        subjects = datasets.random_manifold(400, d, 30, random_state=d).numpy()
+        for count, noise in product((2, 3, 10), (0.02, 0.1, 0.25)):
+            X = np.repeat(subjects, count, 0)
+            X = X + noise * subjects.std(0).mean() * rng.normal(size=X.shape)
+            yield f"repeats, noise of {noise:.0%} of the spread", "", d, rng.permutation(X)
+    for d, (memory, n) in product((3, 8, 16, 30), ((0.5, 1500), (0.8, 4500), (0.9, 9500))):
+        yield "time series", "", d, lfilter([1], [1, -memory], rng.normal(size=(n, d)), axis=0)
+
+
+def real_table():
+    folder = Path(os.environ["TORCHID_DATA"])
+    names = "dinov2_layer1_cls", "distilgpt2_h0_mean", "minilm_sentences"
+    cells = np.load(folder / "trajectories.npz")
+    sets = [(name, np.load(folder / f"{name}.npy")) for name in names]
+    steadiness_table(sets + [(name, cells[f"{name}/X"]) for name in ("worm", "guo")])
+    error_table(
+        (name.split("_")[1][:5], name, k, X[:, :512]) for name, k, X in activations("calibration") if k
+    )
+
+
+def blind_problems():
+    """Families that were neither calibrated on nor looked at while `estimate` was designed."""
+    rng, t = np.random.default_rng(FIRST_SEED), np.linspace(0, 1, 60)
+    for d, n in product((2, 4, 6, 10, 15), (800, N)):
+        z = rng.normal(size=(n, d))
+        knots = np.linspace(0, 1, d + 2)[1:-1]
+        rates = np.exp(0.4 * z) @ np.exp(-(((t - knots[:, None]) * d) ** 2))
+        pairs = rng.normal(size=(2, d, 50)) / np.sqrt(d)
+        for X in (
+            np.exp(-rates.cumsum(1) / 60) * rates,
+            (z @ pairs[0]) / np.sqrt(1 + (z @ pairs[1]) ** 2),
+            np.abs(np.fft.rfft(1 + z @ pairs[0] + 3 * rng.normal(size=50))),
+            np.linalg.norm(z[:, None] - 2 * rng.normal(size=(3 * d, d)), axis=2),
+        ):
+            yield "new simulated families", "", d, X
+
+
+def blind_table():
+    known = (("known factors, new networks", name, k, X) for name, k, X in activations("blind") if k)
+    error_table(chain(blind_problems(), known))
+    steadiness_table((name, X) for name, k, X in activations("blind") if not k and "2/3" not in name)
 
 
 def estimators_table():
@@ -278,4 +340,6 @@ def coverage_table(n_runs=2000, n_points=300, dimensions=(1, 2, 3, 5)):
 
 
 if __name__ == "__main__":
-    {"estimate": estimate_table, "estimators": estimators_table, "coverage": coverage_table}[sys.argv[1]]()
+    tables = {"estimate": estimate_table, "estimators": estimators_table, "coverage": coverage_table}
+    tables |= {"repeats": lambda: error_table(dependent_problems()), "real": real_table, "blind": blind_table}
+    tables[sys.argv[1]]()

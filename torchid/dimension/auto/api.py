@@ -225,10 +225,9 @@ def _estimate(X: Tensor | Neighbors, tail: float, random_state: Seed, **search: 
     if sample is None:
         return result
     groups = None if labels is None else labels[0, rows[: len(sample)]]
+    search = {"metric": space.metric, "groups": groups, "merge_repeats": False, "max_queries": _QUERIES // 2}
     try:
-        found = open_neighborhood(sample, generator, metric=space.metric, groups=groups, merge_repeats=False)[
-            0
-        ]
+        found = open_neighborhood(sample, generator, **search)[0]
     except TooFewPointsError:
         return result
     other = _conclude(found, generator, tail, points.shape[1])
