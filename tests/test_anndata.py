@@ -86,7 +86,9 @@ def test_groups_are_passed_on():
     adata = anndata.AnnData(X, {"donor": np.arange(300) // 2})
     tools.segments(adata, groups="donor", n_components=1, merge_repeats=False)
     assert adata.uns["segment"]["dimensions"] == pytest.approx([4], rel=0.2)
-    assert "group" in " ".join(adata.uns["segment"]["notes"])
+    tools.dimension(adata, groups="donor", merge_repeats=False)
+    for key in ("segment", "dimension"):
+        assert "group" in " ".join(adata.uns[key]["notes"])
 
 
 @pytest.fixture(scope="module")

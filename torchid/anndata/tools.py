@@ -58,8 +58,8 @@ def dimension(
     2.0
     """
     X, entry = access.prepare(adata, use_rep, n_pcs, counts, options | {"groups": _name(groups)})
-    grouping = {} if groups is None else {"groups": access.column(adata, groups)}
-    found, adata = torchid.estimate(X, **grouping, **options), access.target(adata, copy)
+    found = torchid.estimate(X, groups=access.column(adata, groups), **options)
+    adata = access.target(adata, copy)
     adata.uns[key_added] = access.with_notes(entry, found.notes) | {
         "dimension": float(found.dimension),
         "interval": found.interval,
