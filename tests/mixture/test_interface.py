@@ -143,7 +143,7 @@ def test_the_rows_of_a_long_clip_are_never_each_others_neighbours(device):
     frames = np.concatenate([slow / slow.std(), noise[4:]]).reshape(-1, 4)
     model = quick(Hidalgo, device, merge_repeats=False).fit(frames, groups=np.arange(800) // 100)
     assert model.n_components_ == 1
-    assert model.dimensions_[0] > 3
+    assert min(model.dimensions_[0], model.estimates_[0]) > 3
 
 
 @short_runs

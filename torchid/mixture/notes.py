@@ -28,20 +28,20 @@ def segment_estimates(data: Data, labels: Tensor, count: int, group: Group) -> T
 
     No rank of a process group holds a whole segment, so there the points are a sample.
     """
-    points, device, found = (
-        data.points,
-        labels.device,
-        labels.new_full((count,), math.nan, dtype=torch.float64),
-    )
+    points, groups, device = data.points, data.groups, labels.device
+    found = labels.new_full((count,), math.nan, dtype=torch.float64)
     if group is not None:
         rows, points = data.sample(SAMPLE_SIZE, make_generator(0, device), group)
-        labels = labels[rows]
+        labels, groups = labels[rows], None if groups is None else groups[rows]
+    # The fit has merged what it was asked to.
+    settings: dict[str, Any] = {"groups": groups, "merge_repeats": False, "device": device}
+    settings |= {"metric": data.space.metric, "period": data.space.period}
     for segment, size in enumerate(labels.bincount().tolist()):
         if size >= FEWEST_POINTS:
             mask = None if size == len(labels) else labels == segment
+            # A refusal, as of a neighbour graph that is too narrow, leaves NaN and gets a note.
             with suppress(ValueError):
-                space: dict[str, Any] = {"metric": data.space.metric, "period": data.space.period}
-                found[segment] = float(estimate(points, mask=mask, device=device, **space).dimension)
+                found[segment] = float(estimate(points, mask=mask, **settings).dimension)
     return found
 
 
