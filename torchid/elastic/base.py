@@ -108,7 +108,11 @@ class ElasticEstimator(Estimator):
             # Format 1 left out no rows, and weighed all features alike.
             nodes, output = as_tensor(state["nodes_"]), Output.like(state["nodes_"])
             variances = output(torch.full_like(nodes[0], state["mse_"] / nodes.shape[1]))
-            added = {"far_rows_": output(nodes[:0, 0].long()), "outlier_radius_": None, "notes_": []}
+            added: dict[str, Any] = {
+                "far_rows_": output(nodes[:0, 0].long()),
+                "outlier_radius_": None,
+                "notes_": [],
+            }
             state = state | added | {"residual_variances_": variances}
         return super()._from_state(state)
 

@@ -9,7 +9,7 @@ from torchid.inputs import ArrayLike, as_tensor, check_number, check_points
 _MAX_MODULUS = 1e9
 
 
-def check_modulus(value: float, name: str) -> float:
+def check_modulus(value: float | str, name: str) -> float:
     """A validated lambda, mu or penalty."""
     return check_number(value, name, high=_MAX_MODULUS, allow_low=True)
 

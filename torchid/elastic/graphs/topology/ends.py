@@ -79,7 +79,9 @@ def trace_tree(cells: DenoisedCells, graph: NeighborGraph) -> Outline:
         float(np.median(graph.lengths.data)), sum(np.ptp(height[m]) for m in members.values()) / _MAX_NODES
     )
 
-    node, edges, spans = np.zeros(len(branch), dtype=np.int64), [], {}
+    node = np.zeros(len(branch), dtype=np.int64)
+    edges: list[tuple[int, int]] = []
+    spans: dict[int, np.ndarray] = {}
     for peak, inside in members.items():
         inside, first = inside[height[inside].argsort(kind="stable")], len(edges) + len(spans)
         slices = _slices(height[inside], graph.counts[inside], width, (graph.k + 0.5) / 2)
@@ -87,7 +89,8 @@ def trace_tree(cells: DenoisedCells, graph: NeighborGraph) -> Outline:
         edges += [(first + step, first + step + 1) for step in range(slices[-1])]
     for peak, (parent, level) in peaks.forks.items():
         stem = spans[parent]
-        edges.append((node[stem[max(0, height[stem].searchsorted(level) - 1)]], node[spans[peak][0]]))
+        below = max(0, int(height[stem].searchsorted(level)) - 1)
+        edges.append((int(node[stem[below]]), int(node[spans[peak][0]])))
     sums = scipy.sparse.coo_array((graph.counts, (node, np.arange(len(node))))) @ cells.scores[graph.core]
     nodes = sums / np.bincount(node, graph.counts)[:, None]
     if not edges:

@@ -1,7 +1,7 @@
 """The neighbour graph that the shape is read from: on denoised cells, without strays, and without loops."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
@@ -143,8 +143,8 @@ class NeighborGraph:
         """The graph on the cells of a mask, which must be connected."""
         if inside.all():
             return self
-        values = (values[inside] for values in (self.means, self.radii, self.counts, self.parts))
-        return NeighborGraph(self.core[inside], self.lengths[inside][:, inside], *values, self.k)
+        sliced = {name: getattr(self, name)[inside] for name in ("core", "means", "radii", "counts", "parts")}
+        return replace(self, lengths=self.lengths[inside][:, inside], **sliced)
 
 
 def _bits(size: int) -> np.ndarray:
