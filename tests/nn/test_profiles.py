@@ -46,15 +46,17 @@ def test_the_rank_stays_where_the_curves_are_level():
 
 def test_the_default_merges_rounding_but_measures_all_layers_on_the_same_rows():
     X = flat(300, 5)
-    paraphrased = torch.cat([X, X[:150] + 0.02 * torch.randn(150, 8)])
-    rounded = torch.cat([paraphrased, X[:50], X[:1].expand(200, -1)]) * (1 + 1e-7 * torch.randn(700, 8))
-    result = torchid.probe(nn.Identity(), rounded, n_splits=0)["output"]
-    assert result.n_points == 450
-    assert result.notes[0].startswith("Duplicates")
-    assert result.others["TwoNN"].dimension == pytest.approx(
-        float(torchid.TwoNN(merge_repeats=False).fit(paraphrased).dimension_), rel=1e-3
+    rows = torch.cat([X, X[:150] + 0.02 * torch.randn(150, 8)])
+    # A last feature, which only the first layer sees, tells the paraphrases apart.
+    rows = torch.cat([rows, 10.0 * (torch.arange(450) >= 300)[:, None]], 1)
+    rounded = torch.cat([rows, rows[:50], rows[:1].expand(200, -1)]) * (1 + 1e-7 * torch.randn(700, 9))
+    model = nn.Sequential(nn.Identity(), nn.ZeroPad1d((0, -1)))
+    profile = torchid.probe(model, rounded, layers=["0", "1"], n_splits=0)
+    assert profile["0"].n_points == profile["1"].n_points == 450
+    assert profile["1"].others["TwoNN"].dimension == pytest.approx(
+        float(torchid.TwoNN(merge_repeats=False).fit(rows[:, :8]).dimension_), rel=1e-3
     )
-    assert torchid.probe(nn.Identity(), paraphrased, estimator=torchid.TwoNN())["output"].n_points < 330
+    assert torchid.probe(model, rows, layers=["1"], estimator=torchid.TwoNN())["1"].n_points < 330
 
 
 def test_the_error_bar_is_as_wide_as_other_samples_differ():
@@ -208,3 +210,16 @@ def test_the_plots_show_each_pooling_and_whole_intervals():
     )
     image = profile.plot_comparison(measure="imbalance", ax=Figure().add_subplot()).images[0]
     assert np.array_equal(image.get_array(), profile.compare(measure="imbalance"))
+
+
+def test_views_of_one_input_count_once_in_every_layer(device):
+    generator = torch.Generator().manual_seed(0)
+    X = torchid.datasets.random_manifold(300, 5, 30, random_state=0)
+    views = torch.cat([X + 0.01 * torch.randn(X.shape, generator=generator) for _ in range(3)])
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Softplus()).to(device)
+    alone, found = (torchid.probe(model, rows.to(device), n_splits=0) for rows in (X, views))
+    assert found["0"].n_points == found["1"].n_points == pytest.approx(300, abs=10)
+    for layer in "01":
+        assert found[layer].notes[0].startswith("Repeats")
+        twonn = found[layer].others["TwoNN"].dimension
+        assert twonn == pytest.approx(alone[layer].others["TwoNN"].dimension, rel=0.1)

@@ -72,7 +72,7 @@ def _count_directly(cloud: Cloud, rows: Tensor, valid: Tensor, radii: Tensor) ->
                 table = space.all_lengths(queries(part), points)
             for place, limit in enumerate(limits.T):
                 inside = table < limit[:, None, None]
-                if cloud.mask is not None:
+                if cloud.mask is not None or n_clouds > 1:
                     inside &= present[:, None] & valid[:, part, None]
                 counts[:, place] += torch.stack([pairs.count_nonzero() for pairs in inside])
     return counts

@@ -71,7 +71,8 @@ def probe(
     estimator : estimator, callable, or a list or dict of them, optional
         Any estimator of dimension, `torchid.estimate`, or a function from points to a number. The first gives
         ``dimension``, and all share one search. By default `torchid.Gride` at one rank for all layers, and
-        `torchid.TwoNN`, both without ``merge_repeats``; for the pooling "sequence", ``MLE(k=5)``.
+        `torchid.TwoNN`, less the inputs that all layers take for repeats; for
+        the pooling "sequence", ``MLE(k=5)``.
     metric : str, default="euclidean"
         As in `torchid.knn`. It applies to the estimators that have a metric and were not given another.
     n_splits : int, default=10

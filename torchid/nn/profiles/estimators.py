@@ -141,7 +141,7 @@ class Method:
         fixed = self
         if self.estimators is None:
             rank = level_rank(each(_Cloud.curve).values())
-            # Each layer would merge other rows as repeats, and the profile would jump with their number.
+            # Repeats were left out for all layers at once; merged in each, the profile would jump.
             pair = {
                 f"Gride({rank // 2}, {rank})": dimension.Gride(rank // 2, rank, merge_repeats=False),
                 "TwoNN": dimension.TwoNN(merge_repeats=False),

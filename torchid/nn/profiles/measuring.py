@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchid.neighbors import find_neighborhood
 from torchid.nn.profiles.estimators import Method
 from torchid.nn.profiles.halves import CONFIDENCE
 from torchid.nn.profiles.profile import LayerDimension
@@ -59,6 +61,24 @@ def in_input_order(sample: Sample) -> Tensor:
     return (sample.inputs * (sample.positions.max() + 1) + sample.positions).argsort(stable=True)
 
 
+def _without_repeats(samples: Mapping[str, Sample], metric: str) -> dict[str, Sample]:
+    """The samples less the rows that every layer takes for repeats, so that all go on with the same rows."""
+    repeats: Tensor | None = None
+    for sample in samples.values():
+        with suppress(ValueError):  # The layer's own estimate reports why it has none.
+            kept = find_neighborhood(sample.points, 2, metric=metric).kept
+            if kept is None:
+                return dict(samples)
+            repeats = sample.keys.cpu() if repeats is None else repeats
+            merged = sample.keys[~torch.isin(sample.keys, sample.keys[kept.to(sample.keys.device)])]
+            repeats = repeats[torch.isin(repeats, merged.cpu())]
+    if repeats is None:
+        return dict(samples)
+    return {
+        layer: one.take(~torch.isin(one.keys, repeats.to(one.keys.device))) for layer, one in samples.items()
+    }
+
+
 def measure(
     samples: Mapping[str, Sample],
     method: Method,
@@ -70,7 +90,8 @@ def measure(
 
     The estimators get the rows in the order of their keys, so that the order of the inputs changes nothing.
     """
-    results, failures, fixed = method.measure(samples)
+    used = _without_repeats(samples, method.metric) if method.estimators is None else samples
+    results, failures, fixed = method.measure(used)
     for layer, result in results.items():
         sample = samples[layer]
         order = in_input_order(sample)
@@ -79,6 +100,12 @@ def measure(
             for column in (sample.inputs, sample.positions, sample.keys, sample.classes)
         )
         result.labels = np.fromiter(classes, object)[codes] if (codes >= 0).all() else None
+        if n_repeats := len(sample.keys) - len(used[layer].keys):
+            result.notes.append(
+                f"Repeats: {n_repeats:,} of {len(sample.keys):,} rows repeat another in every layer, "
+                "and were left out."
+            )
+        sample = used[layer]
         result.notes += _dominance_note(sample.points, result.dimension)
         if precisions is not None:
             first = replace(fixed, estimators=dict([next(iter((fixed.estimators or {}).items()))]))
@@ -90,7 +117,7 @@ def measure(
     if by_class:
         ordered = sorted(enumerate(classes), key=lambda pair: pair[1])
         parts = {
-            (layer, label): samples[layer].take(samples[layer].classes == code)
+            (layer, label): used[layer].take(used[layer].classes == code)
             for layer in results
             for code, label in ordered
         }
