@@ -125,7 +125,9 @@ class Curve:
         """Up to 1, where the nearest neighbours vary no more than those of a uniform sample must."""
         # In such a sample the first of these is 0.8 and the second 0.75.
         radii = self.radius_spread[self.tied] * np.exp(self.read(self.ranks[self.finest])[0])
-        return float(np.clip(3 - 2 * radii, 0, 1) * np.clip(2 - self.growth_spread[self.finest] / 0.75, 0, 1))
+        score = np.clip(3 - 2 * radii, 0, 1) * np.clip(2 - self.growth_spread[self.finest] / 0.75, 0, 1)
+        # Chance alone lifts the score of uneven data to about a quarter.
+        return float(np.clip(2 * score - 0.5, 0, 1))
 
 
 def _summary(distances: Tensor) -> tuple[float, ...]:
