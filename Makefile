@@ -30,6 +30,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.survey
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.probe
 
 .venv/installed: pyproject.toml constraints.txt

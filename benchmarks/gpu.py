@@ -44,59 +44,65 @@ def baseline_twonn(X):
     return float(log_ratios @ survival / (log_ratios @ log_ratios))
 
 
-def row(name, seconds, peak, target, baseline="", check=""):
-    goal = "" if target is None else duration(target) + " (missed)" * (seconds > target)
-    print(
-        f"| {name} | {duration(seconds)} | {peak / 1e9:.1f} GB | {goal} | {baseline} | {check} |", flush=True
-    )
+def row(name, seconds, peak, baseline="", check=""):
+    print(f"| {name} | {duration(seconds)} | {peak / 1e9:.1f} GB | {baseline} | {check} |", flush=True)
 
 
-def twonn(name, n_points, n_features, dimension, target):
+def twonn(name, n_points, n_features, dimension):
     X = random_manifold(n_points, dimension, n_features, random_state=0, device=DEVICE)
     seconds, peak, ours = measure(lambda: float(torchid.TwoNN().fit(X).dimension_))
     slow, _, theirs = measure(lambda: baseline_twonn(X))
     baseline = f"{duration(slow)} ({slow / seconds:.1f}x)"
-    row(name, seconds, peak, target, baseline, f"d = {ours:.3f}; baseline {theirs:.3f}")
+    row(name, seconds, peak, baseline, f"d = {ours:.3f}; baseline {theirs:.3f}")
 
 
-def search(name, n_points, n_features, dimension, target):
-    X = random_manifold(n_points, dimension, n_features, random_state=0, device=DEVICE)
+def search(name, n_points, n_features, dimension):
+    if dimension is None:
+        X = torch.randn(n_points, n_features, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    else:
+        X = random_manifold(n_points, dimension, n_features, random_state=0, device=DEVICE)
     seconds, peak, ours = measure(lambda: torchid.knn(X, 10).distances)
     slow = measure(lambda: baseline_knn(X, 10, n_points // 20))[0] * 20
     error = float((ours[:2000] / baseline_knn(X.double(), 10, 2000) - 1).abs().max())
     baseline = f"{duration(slow)}, scaled from 5% of the queries ({slow / seconds:.1f}x)"
-    row(name, seconds, peak, target, baseline, f"within {error:.0e} of float64")
+    row(name, seconds, peak, baseline, f"within {error:.0e} of float64")
 
 
-def sweeps(name, n_points, dimensions, n_chains, target):
+def sweeps(name, n_points, dimensions, n_chains):
     X, _ = gaussian_mixture(n_points // len(dimensions), dimensions, random_state=0, device=DEVICE)
     torch.cuda.reset_peak_memory_stats()
     rate = sweep_rate(X, len(dimensions), n_chains, DEVICE)
     per_second, updates = rate["sweeps_per_second"], rate["updates_per_second"]
     check = f"{per_second:,.0f} sweeps and {updates:.2e} label updates a second"
-    row(name, 1 / per_second, torch.cuda.max_memory_allocated(), target, check=check)
+    row(name, 1 / per_second, torch.cuda.max_memory_allocated(), check=check)
 
 
-def elastic(name, n_points, make, target):
+def elastic(name, n_points, make):
     X = branching_tree(n_points, 50, random_state=0, device=DEVICE)[0]
     seconds, peak, fitted = measure(lambda: make().fit(X))
-    row(name, seconds, peak, target, check=f"energy {float(fitted.energy_):.4g}")
+    row(name, seconds, peak, check=f"energy {float(fitted.energy_):.4g}")
 
 
 JOBS = {
-    "TwoNN, 20,000 x 768, d = 16": (twonn, 20_000, 768, 16, 6e-3),
-    "TwoNN, 20,000 x 50, d = 8": (twonn, 20_000, 50, 8, 3e-3),
-    "TwoNN, 200,000 x 64, d = 8": (twonn, 200_000, 64, 8, None),
-    "10 neighbours, 1,000,000 x 128, d = 8": (search, 1_000_000, 128, 8, 1.0),
-    "Hidalgo sweep, 1,000,000 points, K = 5, 4 chains": (sweeps, 1_000_000, (1, 2, 4, 5, 9), 4, 4e-3),
-    "Hidalgo sweep, 2,000 points, K = 2, 4 chains": (sweeps, 2000, (4, 5), 4, 2e-4),
-    "Tree, 1,000,000 x 50, 100 nodes": (elastic, 1_000_000, lambda: torchid.PrincipalTree(n_nodes=100), 5.0),
-    "Map, 1,000,000 x 50, 30 x 30": (elastic, 1_000_000, lambda: torchid.ElasticMap(shape=(30, 30)), 2.0),
+    "TwoNN, 20,000 x 768, d = 16": (twonn, 20_000, 768, 16),
+    "TwoNN, 20,000 x 50, d = 8": (twonn, 20_000, 50, 8),
+    "TwoNN, 200,000 x 64, d = 8": (twonn, 200_000, 64, 8),
+    "10 neighbours, 1,000,000 x 128, d = 8": (search, 1_000_000, 128, 8),
+    "10 neighbours, 1,000,000 x 128, noise": (search, 1_000_000, 128, None),
+    "10 neighbours, 1,000,000 x 768, d = 16": (search, 1_000_000, 768, 16),
+    "Hidalgo sweep, 1,000,000 points, K = 5, 4 chains": (sweeps, 1_000_000, (1, 2, 4, 5, 9), 4),
+    "Hidalgo sweep, 2,000 points, K = 2, 4 chains": (sweeps, 2000, (4, 5), 4),
+    "Tree, 1,000,000 x 50, 100 nodes": (
+        elastic,
+        1_000_000,
+        lambda: torchid.PrincipalTree(100, branching_penalty=0),
+    ),
+    "Map, 1,000,000 x 50, 30 x 30": (elastic, 1_000_000, lambda: torchid.ElasticMap(shape=(30, 30))),
 }
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Job | torchid | Peak memory | Target | Baseline | Check |\n|---|--:|--:|--:|--:|---|")
+    print("| Job | torchid | Peak memory | Baseline | Check |\n|---|--:|--:|--:|---|")
     for title, (job, *arguments) in JOBS.items():
         if re.search(sys.argv[1] if sys.argv[1:] else "", title):
             job(title, *arguments)

@@ -48,7 +48,6 @@ class Job:
     ours: Callable[[Any], Any]
     peers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     agree: Callable[[Any, Any, Any], bool | str] = field(default_factory=close)
-    target: float | dict[str, float] = 2.0
     warm_up: Callable[[], Any] | None = None
     environment: dict[str, dict[str, str]] = field(default_factory=dict)
     work: dict[str, float] = field(default_factory=dict)

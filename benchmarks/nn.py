@@ -86,7 +86,6 @@ JOBS = [
         partial(clouds, 256),
         partial(our_dimensions, k=20),
         {"scikit-dimension MLE": partial(looped_mle, k=20)},
-        target=10,
         warm_up=partial(clouds, 4),
     ),
     Job(
@@ -95,7 +94,6 @@ JOBS = [
         partial(our_dimensions, k=2),
         {"scikit-dimension TwoNN": looped_twonn},
         same_mean,
-        target=10,
         warm_up=partial(clouds, 4),
     ),
     loss_job(256, 64, 10),

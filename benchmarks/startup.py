@@ -1,16 +1,11 @@
-"""What a new process waits for: imports, first calls and commands. Run `python -m benchmarks.startup`."""
+"""What a new process waits for: imports and first calls. Run `python -m benchmarks.startup`."""
 
 import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from benchmarks.harness import duration
-from benchmarks.survey import SIZES, smooth
 
 _RUNS = 3
 _SCRIPT = """
@@ -38,17 +33,10 @@ CALLS = {
         "DimensionLoss(3)(torch.tensor(X, requires_grad=True)).backward()",
     ),
 }
-COMMANDS = ["estimate", "segment", "map", "tree", "analyze"]
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
-
-
-def seconds(*arguments):
-    start = time.perf_counter()
-    python(*arguments)
-    return time.perf_counter() - start
 
 
 def main():
@@ -57,15 +45,6 @@ def main():
         runs = [python("-c", _SCRIPT.format(imports=imports, call=call)).split() for _ in range(_RUNS)]
         cells = [duration(best) for best in np.array(runs, float).min(0)]
         print(f"| {name} | {' | '.join(cells if call != 'pass' else [cells[0], '', ''])} |", flush=True)
-
-    print(f"\n| CSV file | {' | '.join(f'`{name}`' for name in COMMANDS)} |\n|---|{'--:|' * len(COMMANDS)}")
-    with tempfile.TemporaryDirectory() as folder:
-        file, out = Path(folder, "data.csv"), ["--out", Path(folder, "out"), "--overwrite"]
-        for shape in [*((n, 50) for n in (*SIZES, 200_000)), (100, 20_000)]:
-            X = smooth(shape[0], 6, shape[1], np.random.default_rng(0))
-            pd.DataFrame(X.round(5)).add_prefix("x").to_csv(file, index=False)
-            times = (seconds("-m", "torchid", name, file, *out * (name == "analyze")) for name in COMMANDS)
-            print(f"| {shape[0]:,} x {shape[1]:,} | {' | '.join(map(duration, times))} |", flush=True)
 
 
 if __name__ == "__main__":

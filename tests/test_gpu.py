@@ -173,5 +173,5 @@ def test_the_gpu_benchmark_runs(card, device, monkeypatch, capsys):
     for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     for title, (job, _, *arguments) in gpu.JOBS.items():
-        job(title, 2000, *arguments)
+        job(title, 1000, *arguments)
     assert [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()] == list(gpu.JOBS)

@@ -1,10 +1,15 @@
 """The fused scan against brute force. Triton's interpreter must be chosen before Triton is imported."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 
+import torchid
+from torchid.neighbors import Space, index
+from torchid.neighbors.backends import chain
+from torchid.neighbors.backends.tiles import Tiles
 from torchid.neighbors.fused.scan import fused_scan
 from torchid.neighbors.fused.trial import try_out
 
@@ -23,5 +28,14 @@ for n_clouds, n_rows, n_columns, width, count in [
     torch.testing.assert_close(scores.double(), truth.topk(count, largest=False).values, rtol=1e-6, atol=0)
     torch.testing.assert_close(scores.double(), truth.gather(-1, columns), rtol=1e-6, atol=0)
     assert (columns.sort(-1).values.diff() > 0).all()
+
+# The whole search, with the fused scan as its only back end.
+X = torch.tensor(rng.normal(size=(200, 12)), dtype=torch.float32)
+fused = chain.Backend(
+    "fused", partial(Tiles, dtype=torch.float16, scan=fused_scan, space=Space()), lambda k: 4
+)
+index.backend_chain = lambda *job, **settings: [fused]
+truth = torch.cdist(X[:20].double() + 0.1, X.double()).topk(3, largest=False)
+assert torch.equal(torchid.knn(X, 3, queries=X[:20] + 0.1).indices, truth.indices)
 
 assert try_out(fused_scan, torch.device("cpu"), (5, 700, 8)).startswith("it is slower")

@@ -5,7 +5,6 @@ indices, then ``(triangles, 3)``, and so on. A point of it is some ``corners`` a
 """
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -80,7 +79,7 @@ class Nearest:
         better = squared <= self.squared
         self.squared = torch.where(better, squared, self.squared)
         for held, offered in ((self.corners, corners), (self.weights, weights)):
-            held[: len(offered)] = map(partial(torch.where, better), offered, held)
+            held[: len(offered)] = [new.where(better, old) for new, old in zip(offered, held, strict=False)]
 
     def result(self) -> tuple[Tensor, Tensor]:
         first = torch.ones_like(self.squared) - sum(self.weights)

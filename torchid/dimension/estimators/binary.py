@@ -127,7 +127,7 @@ class BID(DimensionEstimator):
         """
         return self._fit(X)
 
-    def _measure(self, X: ArrayLike, **_: Any) -> Results:
+    def _measure(self, X: ArrayLike, **unused: Any) -> Results:
         quantile = check_number(self.quantile, "quantile", 0, 1)
         points = as_points(X, device=self.device, batched=True)
         clouds = points.view(-1, *points.shape[-2:])

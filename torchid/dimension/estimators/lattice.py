@@ -124,7 +124,7 @@ class Lattice(DimensionEstimator):
         """
         return self._fit(X)
 
-    def _measure(self, X: ArrayLike, **_: Any) -> Results:
+    def _measure(self, X: ArrayLike, **unused: Any) -> Results:
         check_choice(self.metric, "metric", ("manhattan", "hamming", "precomputed"))
         if self.metric == "precomputed" and isinstance(as_tensor(X), SparseRows):
             raise ValueError(
