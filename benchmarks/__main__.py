@@ -17,6 +17,7 @@ def main() -> int:
     parser.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")
     parser.add_argument("pattern", nargs="?", default="", help="run only the jobs whose name matches")
     parser.add_argument("--out", type=Path, help="also append the Markdown rows to this file")
+    parser.add_argument("--one-process", action="store_true", help="quicker, but without peak memory")
     args = parser.parse_args()
 
     all_agreed = True
@@ -24,7 +25,7 @@ def main() -> int:
         print(f"\n### {suite}\n\n{harness.HEADER}", flush=True)
         for number, job in enumerate(harness.jobs(suite)):
             if re.search(args.pattern, job.name):
-                rows, agreed = harness.run(suite, number)
+                rows, agreed = harness.run(suite, number, args.one_process)
                 all_agreed &= agreed
                 print(*rows, sep="\n", flush=True)
                 if args.out:

@@ -7,14 +7,14 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 # A contender is repeated until it has had this long, and its best time counts.
-_REPEAT_SECONDS = 1.5
+_REPEAT_SECONDS, _QUICK_SECONDS = 1.5, 0.5
 
 HEADER = (
     "| Job | torchid | Peak memory | Peer | Time | Peak memory | Ratio | Answers agree |\n"
@@ -58,7 +58,7 @@ class Measurement:
     """The best time, the most memory added to the warmed-up process with its input, and the answer."""
 
     seconds: float
-    peak_bytes: int
+    peak_bytes: int | None
     answer: Any
 
 
@@ -71,7 +71,9 @@ def _resident(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _measure(suite: str, number: int, peer: str | None, data: Any, small: Any) -> Measurement | None:
+def _measure(
+    suite: str, number: int, peer: str | None, data: Any, small: Any, seconds: float = _REPEAT_SECONDS
+) -> Measurement | None:
     job = jobs(suite)[number]
     run = job.ours if peer is None else job.peers[peer]
     try:
@@ -82,11 +84,17 @@ def _measure(suite: str, number: int, peer: str | None, data: Any, small: Any) -
         return None
     Path("/proc/self/clear_refs").write_text("5")  # Linux resets the peak to the current size.
     before, times = _resident("VmRSS"), []
-    while sum(times) < _REPEAT_SECONDS and len(times) < 200:
+    while sum(times) < seconds and len(times) < 200:
         start = time.perf_counter()
         answer = run(data)
         times.append(time.perf_counter() - start)
     return Measurement(min(times), _resident("VmHWM") - before, answer)
+
+
+def _in_this_process(environment: dict[str, str], *args: Any) -> Measurement | None:
+    found = _measure(*args, _QUICK_SECONDS)
+    # A process that has run other jobs reuses their memory.
+    return found and replace(found, peak_bytes=None)
 
 
 def _in_new_process(environment: dict[str, str], *args: Any) -> Measurement | None:
@@ -107,18 +115,19 @@ def duration(seconds: float) -> str:
 
 def _cells(measurement: Measurement, work: float = 1.0) -> str:
     scaled = " (scaled)" * (work != 1)
-    return f"{duration(measurement.seconds / work)}{scaled} | {measurement.peak_bytes / 1e6:,.0f} MB"
+    memory = "" if measurement.peak_bytes is None else f"{measurement.peak_bytes / 1e6:,.0f} MB"
+    return f"{duration(measurement.seconds / work)}{scaled} | {memory}"
 
 
-def run(suite: str, number: int) -> tuple[list[str], bool]:
+def run(suite: str, number: int, one_process: bool = False) -> tuple[list[str], bool]:
     """A job's table rows, one per peer, and whether every answer agreed."""
     job = jobs(suite)[number]
-    data = job.data()
+    data, measure = job.data(), _in_this_process if one_process else _in_new_process
     small = data[:300] if job.warm_up is None else job.warm_up()
-    ours = _in_new_process({}, suite, number, None, data, small)
+    ours = measure({}, suite, number, None, data, small)
     rows, agreed, start = [], True, f"| {job.name} | {_cells(ours)}"
     for peer in job.peers:
-        theirs = _in_new_process(job.environment.get(peer, {}), suite, number, peer, data, small)
+        theirs = measure(job.environment.get(peer, {}), suite, number, peer, data, small)
         if theirs is None:
             rows.append(f"{start} | {peer} | not installed | | | |")
         else:
