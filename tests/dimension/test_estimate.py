@@ -167,10 +167,11 @@ def test_patches_of_a_photograph_are_not_surely_a_line_of_brightness(estimate):
     assert result.method == "ratios"
 
 
-def test_many_small_groups_of_replicates_are_noise_on_their_surface(estimate):
+@pytest.mark.parametrize("merge", [True, False])
+def test_many_small_groups_of_replicates_are_noise_on_their_surface(estimate, merge):
     rng = np.random.default_rng(0)
     sites = np.c_[rng.random((400, 2)), np.zeros((400, 8))]
-    result = estimate(np.repeat(sites, 20, 0) + 1e-3 * rng.normal(size=(8000, 10)), merge_repeats=False)
+    result = estimate(np.repeat(sites, 20, 0) + 1e-3 * rng.normal(size=(8000, 10)), merge_repeats=merge)
     assert result.dimension == 2
     assert not any(note.startswith("Clusters") for note in result.notes)
 

@@ -17,7 +17,27 @@ _TITLE_WIDTH = 60
 
 
 def plot_line_fit(twonn: Any, ax: Any = None) -> Any:
-    """The ratios of a fitted `TwoNN` against its line. They follow the line where one Pareto law holds."""
+    """Draw the ratios of a `torchid.TwoNN` against its line, which they follow where one Pareto law holds.
+
+    Parameters
+    ----------
+    twonn : TwoNN
+        Fitted to one cloud.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.dimension import plot_line_fit
+    >>> plot_line_fit(torchid.TwoNN().fit(torchid.datasets.random_manifold(300))).get_title()
+    'TWO-NN line fit'
+    """
     check_is_fitted(twonn)
     if twonn.log_ratios_.ndim > 1:
         raise ValueError("The line fit is drawn for one cloud; this TwoNN was fitted to a batch.")
@@ -39,9 +59,28 @@ def plot_line_fit(twonn: Any, ax: Any = None) -> Any:
 
 
 def plot_scales(fitted: Any, ax: Any = None) -> Any:
-    """Dimension against scale, for an `Estimate`, a `Scales`, or a fitted `Gride` or `Decimation`.
+    """Draw the dimension against the scale.
 
     Noise raises the left end, and curvature and edges move the right; a plateau between is the dimension.
+
+    Parameters
+    ----------
+    fitted : Estimate, Scales, Gride or Decimation
+        What holds the curve.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes.
+
+    Examples
+    --------
+    >>> import torchid
+    >>> from torchid.plot.dimension import plot_scales
+    >>> plot_scales(torchid.Gride().fit(torchid.datasets.random_manifold(300))).get_xlabel()
+    'neighbourhood radius'
     """
     if not isinstance(fitted, Estimate | Scales):
         check_is_fitted(fitted, "scales_")

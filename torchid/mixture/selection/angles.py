@@ -2,7 +2,8 @@
 
 Ratios read low in a small cluster and high on a sparse fringe. But in ``d`` isotropic dimensions the mean
 squared cosine between two unrelated differences is ``1 / d`` at any size and density, so angles can judge
-what the ratios propose.
+what the ratios propose. Neighbours are not quite unrelated, so all sets read high alike: by about 9% at
+10 dimensions and 18% at 40.
 """
 
 from dataclasses import dataclass

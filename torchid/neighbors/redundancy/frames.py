@@ -100,7 +100,7 @@ def _unshuffled(lists: NeighborLists) -> tuple[Tensor, Tensor]:
 
 def _thin(lists: NeighborLists, time: _Timeline, thinning: Tensor) -> None:
     """In the marked clouds, drop some of the rows that neighbour their successors until few do."""
-    seeds = itertools.count()
+    seeds, marked_clouds = itertools.count(), thinning
     while bool(thinning.any()):
         lists.complete(_CLEARED)
         rows, valid, lengths, indices = lists.current(_CLEARED)
@@ -118,6 +118,10 @@ def _thin(lists: NeighborLists, time: _Timeline, thinning: Tensor) -> None:
         )
         lowest = (draws[1:-1] < draws[:-2].minimum(draws[2:])).to(rows.device)
         lists.drop(marked & lowest[time.places(valid)] & thinning[:, None])
+    if bool(marked_clouds.any()):
+        # Too few are left to tell from chance, but in these clouds they are more likely frames than not.
+        rows, valid, _, indices = lists.current(2)
+        lists.drop((time.lags(valid, rows, valid, indices)[..., 0] == -1) & marked_clouds[:, None])
 
 
 def merge_frames(lists: NeighborLists, uneven: Tensor) -> bool:
