@@ -235,6 +235,7 @@ def test_groups_are_no_feature_and_reach_the_estimate(summary_of, device):
     assert summary_of("estimate", values, "--no-merge-repeats")["n_duplicates"] == 0
 
 
+@pytest.mark.slow
 def test_counts_are_prepared_and_told_in_genes(run, tmp_path):
     anndata = pytest.importorskip("anndata")
     counts, time = lineage_counts(600, 500)
@@ -311,6 +312,7 @@ def test_a_saved_fit_keeps_its_scaling_and_replaces_nothing(run, tmp_path):
     assert "would replace the input" in run("map", whole, *sheet)[2]
 
 
+@pytest.mark.slow
 def test_a_seed_repeats(summary_of):
     first, again, other = (
         summary_of("segment", X[100:200], "--segments", 2, "--seed", seed) for seed in (1, 1, 2)

@@ -54,6 +54,7 @@ def test_copies_change_nothing(fit, name):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_units_offsets_and_idle_columns_change_nothing(fit, name):
     expected, single = fit(name, G).dimension_, G.astype(np.float32)
     extremes = [G * 1e200, G * 1e-200] if name in MERGING else []
@@ -65,6 +66,7 @@ def test_units_offsets_and_idle_columns_change_nothing(fit, name):
 
 @pytest.mark.parametrize("name", METRIC)
 @pytest.mark.parametrize("far", [30, 1e3, 1e9])
+@pytest.mark.slow
 def test_an_outlier_changes_little(fit, name, far):
     # The outlier replaces a row, so that PH draws the same subsamples.
     assert fit(name, np.r_[G[:1] * far, G[1:]]).dimension_ == pytest.approx(fit(name, G).dimension_, rel=0.03)

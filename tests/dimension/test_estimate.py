@@ -301,6 +301,7 @@ def test_a_neighbour_graph_gives_the_plain_reading(estimate):
     assert (result.scales.ranks.tolist(), topics(result)[0]) == ([2, 4, 8, 15], "Neighbours only")
 
 
+@pytest.mark.slow
 def test_wide_data_hold_no_matrix_beyond_the_budget(estimate, monkeypatch):
     X = G[:400] @ np.random.default_rng(0).normal(size=(5, 900))
     expected, sizes = estimate(X), []

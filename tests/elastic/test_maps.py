@@ -200,6 +200,7 @@ def test_distinct_rows_get_distinct_places(data_dir, name):
 
 @settings(max_examples=10)
 @given(st.sampled_from([name for name in SHAPES if name != "sphere"]), st.integers(0, 10**6), st.booleans())
+@pytest.mark.slow
 def test_a_projection_is_the_nearest_point_about_it(device, topology, seed, missing):
     X, rng = sheet(200, 8, noise=0.1, seed=seed), np.random.default_rng(seed)
     emap = ElasticMap(SHAPES[topology], topology=topology, stiffness=10, device=device).fit(X)

@@ -38,6 +38,7 @@ def fitted(device):
 
 @short_runs
 @pytest.mark.parametrize("estimator", [Hidalgo, BNPHidalgo, ParetoMixture])
+@pytest.mark.slow
 def test_one_seed_gives_one_result_from_any_kind_of_input(estimator, device):
     state, before = torch.get_rng_state(), X.copy()
     expected = quick(estimator, device).fit(X)

@@ -85,6 +85,7 @@ def test_segments_are_found(sizes, dimensions, offset, share, device):
     assert (model.predict(new) == expected).double().mean() > share - 0.05
 
 
+@pytest.mark.slow
 def test_a_segment_that_only_the_angles_show_does_not_dissolve_in_the_chains(device):
     # The smaller sample reads lower, so the ratios of the two all but agree.
     for seed in range(2):
@@ -92,6 +93,7 @@ def test_a_segment_that_only_the_angles_show_does_not_dissolve_in_the_chains(dev
         assert (Hidalgo(random_state=0).fit(X).labels_ == truth).double().mean() > 0.99
 
 
+@pytest.mark.slow
 def test_high_dimensions_and_the_dirichlet_process(device):
     X, truth = manifold_mixture(500, (16, 32), 200, random_state=0, device=device)
     model = BNPHidalgo(random_state=0).fit(X)
@@ -171,6 +173,7 @@ def test_ties_are_read_beyond(shape, levels, expected, device):
     assert model.predict(answers[:5] + 0.25).tolist() == [0] * 5
 
 
+@pytest.mark.slow
 def test_iris_groups_are_the_species(device):
     X, species = load_iris(return_X_y=True)
     model = BNPHidalgo(n_chains=32, device=device, random_state=0).fit(X)

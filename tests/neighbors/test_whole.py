@@ -34,6 +34,7 @@ def exact_keys(queries, X, metric):
     budget=st.sampled_from([2**19, 2**30]),
     small_job=st.sampled_from([0, 2e8]),
 )
+@pytest.mark.slow
 def test_sparse_codes(device, seed, metric, n_features, values, k, dtype, separate, budget, small_job):
     rng = np.random.default_rng(seed)
     X = np.zeros((2, 300, n_features), int)

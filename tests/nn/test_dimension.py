@@ -245,6 +245,7 @@ def test_each_rank_keeps_its_own_queue_and_all_see_an_overflow(run_ranks):
 
 
 @pytest.mark.parametrize("target", [2, 9])
+@pytest.mark.slow
 def test_descent_reaches_the_target(target, device):
     Z = (normal(200, 16, device=device) * 0.7 ** torch.arange(16, device=device)).requires_grad_()
     optimizer, loss = torch.optim.Adam([Z], 0.01), DimensionLoss(target)
