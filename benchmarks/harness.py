@@ -84,7 +84,8 @@ def _measure(
         return None
     Path("/proc/self/clear_refs").write_text("5")  # Linux resets the peak to the current size.
     before, times = _resident("VmRSS"), []
-    while sum(times) < seconds and len(times) < 200:
+    # Our first run on a large input also loads the compiled kernels, which the small one does not reach.
+    while (sum(times) < seconds and len(times) < 200) or (peer is None and len(times) < 2):
         start = time.perf_counter()
         answer = run(data)
         times.append(time.perf_counter() - start)

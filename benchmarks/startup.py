@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.harness import duration
 
-_RUNS = 3
+_RUNS = 2
 _SCRIPT = """
 import time, numpy as np
 X = np.random.default_rng(0).standard_normal((2000, 20), np.float32)

@@ -250,7 +250,7 @@ def open_neighborhood(
     With far more features than rows, one pass for all the distances is cheaper than gathering so many
     features for every patch, if the distances and a masked copy fit the budget.
     """
-    search = {"min_k": 2, "max_queries": _QUERIES, "generator": generator} | search
+    search = {"min_k": 2, "max_queries": _QUERIES, "generator": generator, **search}
     plain = search.get("metric", "euclidean") == "euclidean" and search.get("period") is None
     if plain and isinstance(X, Tensor) and X.ndim == 2 and len(X) > 2 and is_wide(X, Space(), len(X)):
         device = resolve_device(search.get("device"), X)
