@@ -14,7 +14,7 @@ test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
 
 test-oldest: .venv-oldest/installed
-	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%)
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -42,5 +42,5 @@ bench: .venv/installed
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^dependencies/,/^]/s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt
-	.venv-oldest/bin/pip install -c .venv-oldest/bounds.txt -e . pytest pytest-xdist hypothesis cloudpickle numpydoc
+	.venv-oldest/bin/pip install -c .venv-oldest/bounds.txt -e ".[test]"
 	touch $@

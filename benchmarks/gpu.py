@@ -1,7 +1,6 @@
 """torchid on one CUDA device, with the data on the card. Run `python -m benchmarks.gpu [pattern]`.
 
-It needs only torch, NumPy, SciPy, scikit-learn and the project. The baseline for searches is chunked
-`cdist` + `topk` in float32.
+The baseline for searches is chunked `cdist` + `topk` in float32.
 """
 
 import re

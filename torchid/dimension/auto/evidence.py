@@ -52,9 +52,9 @@ class Evidence:
         roomy = curve.sizes[curve.inner - 1] > 2 * ratio
         outer = curve.inner - 1 if curve.crossing.any() and roomy else -1
         cloud = _cloud_features(curve, spectra, outer)
-        whole = _whole_features(curve, spectra, outer, ratio, cloud["uneven"])
-        lower = _lower_features(curve, spectra, dimensions[dimensions < 0.85 * ratio])
-        return cls(finest, curve.steady()[0], cloud, *whole, *lower)
+        whole, of_whole = _whole_features(curve, spectra, outer, ratio, cloud["uneven"])
+        lower, of_lower, scales = _lower_features(curve, spectra, dimensions[dimensions < 0.85 * ratio])
+        return cls(finest, curve.steady()[0], cloud, whole, of_whole, lower, of_lower, scales)
 
     def term(self, head: str, name: str) -> np.ndarray:
         """The values of one of a head's terms, written ``"feature"`` or ``"feature * feature"``."""
