@@ -78,7 +78,7 @@ def _links(points: Tensor, lengths: np.ndarray, index: np.ndarray, k: int) -> sc
     size = len(index)
 
     def graph(count: int) -> scipy.sparse.csr_array:
-        pairs = np.arange(size).repeat(count), index[:, :count].ravel()
+        pairs = np.arange(size, dtype=np.int32).repeat(count), index[:, :count].ravel().astype(np.int32)
         return scipy.sparse.csr_array((lengths[:, :count].ravel() + 1e-12, pairs), (size, size))
 
     links = graph(k).minimum(graph(k).T).maximum(minimum_spanning_tree(graph(index.shape[1])))

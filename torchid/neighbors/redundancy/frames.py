@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import torch
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import csgraph, csr_matrix
 from torch import Tensor
 
 from torchid.neighbors.redundancy.lists import NeighborLists
@@ -92,7 +92,7 @@ def _unshuffled(lists: NeighborLists) -> tuple[Tensor, Tensor]:
         )
         # An extra node, far from all, joins the pieces.
         edges = np.r_[starts, np.full(n, n)], np.r_[ends, :n]
-        graph = csr_array((np.r_[weights / weights.max(), np.full(n, 2.0)], edges), (n + 1, n + 1))
+        graph = csr_matrix((np.r_[weights / weights.max(), np.full(n, 2.0)], edges), (n + 1, n + 1))
         walk = csgraph.depth_first_order(csgraph.minimum_spanning_tree(graph), n, False, False)
         order[cloud] = torch.as_tensor(walk[1:], device=order.device)
     return chained, order

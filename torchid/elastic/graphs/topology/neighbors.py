@@ -176,7 +176,8 @@ def _without_loops(pairs: np.ndarray, spans: np.ndarray, strong: np.ndarray, siz
     That zips up the body of the data, and leaves every way round a hole cut where it is weakest, be it a real
     loop or a short circuit between two turns of a spiral.
     """
-    tree = minimum_spanning_tree(scipy.sparse.csr_array((spans, tuple(pairs)), (size, size)))
+    # Unlike an array, a matrix narrows its indices to the 32 bits that older SciPy needs here.
+    tree = minimum_spanning_tree(scipy.sparse.csr_matrix((spans, tuple(pairs)), (size, size)))
     (a, b), (tails, heads), linked = tree.nonzero(), pairs, _bits(size)
     while len(a):
         linked[a, b] = linked[b, a] = True
