@@ -14,7 +14,7 @@ test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
 
 test-oldest: .venv-oldest/installed
-	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

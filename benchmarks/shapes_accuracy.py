@@ -1,6 +1,7 @@
 """How well graphs find the data's shape: ``python -m benchmarks.shapes_accuracy [PART...]``.
 
-The parts are ``tuned`` and ``held_out`` for the simulations, and ``cells`` for public data in TORCHID_DATA.
+The parts are ``tuned`` and ``held_out`` for the simulations, and ``cells`` and ``peers`` for public data in
+TORCHID_DATA.
 """
 
 import os
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.sparse.csgraph import dijkstra
 from scipy.stats import spearmanr
+from sklearn.neighbors import kneighbors_graph
 
 from benchmarks.trajectory_shapes import FAMILIES, HELD_OUT, TURN, settings, simulate
 from torchid import PrincipalGraph
@@ -72,7 +75,28 @@ def cells(n_drops=5):
     print(table.round(2), table[["error", "Spearman", "steady"]].mean().round(3), sep="\n")
 
 
+def peers():
+    """Spearman with known time of two graph-free pseudotimes, from the most central of the earliest rows."""
+    import scanpy
+
+    rows = {}
+    with np.load(Path(os.environ["TORCHID_DATA"], "trajectories.npz")) as sets:
+        for name in sorted({key.split("/")[0] for key in sets}):
+            X, time = sets[f"{name}/X"].astype(float), sets[f"{name}/time"]
+            early = np.flatnonzero(time <= np.nanquantile(time, 0.02))
+            root = early[np.linalg.norm(X[early] - X[early].mean(0), axis=1).argmin()]
+            cells = scanpy.AnnData(X, uns={"iroot": root})
+            scanpy.pp.neighbors(cells, use_rep="X", method="gauss", transformer="sklearn")
+            scanpy.tl.diffmap(cells)
+            scanpy.tl.dpt(cells)
+            path = dijkstra(kneighbors_graph(X, 15, mode="distance"), directed=False, indices=root)
+            found = {"DPT": cells.obs["dpt_pseudotime"].to_numpy(), "shortest path": path}
+            rows[name] = {peer: spearmanr(x, time, nan_policy="omit")[0] for peer, x in found.items()}
+    table = pd.DataFrame(rows).T
+    print(table.round(2), table.mean().round(3), sep="\n")
+
+
 if __name__ == "__main__":
-    for part in (tuned, held_out, cells):
+    for part in (tuned, held_out, cells, peers):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

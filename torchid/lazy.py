@@ -14,13 +14,13 @@ _FIRST_USE = threading.RLock()
 
 def exports(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """A package's ``__getattr__``, ``__dir__`` and ``__all__``, from the imports in its ``__init__.pyi``."""
-    load, listing, names = lazy_loader.attach_stub(package, file)
+    load, _, names = lazy_loader.attach_stub(package, file)
 
     def load_in_turn(name: str) -> Any:
         with nullcontext() if _inside_own_import() else _FIRST_USE:
             return load(name)
 
-    return load_in_turn, listing, names
+    return load_in_turn, names.copy, names
 
 
 def _inside_own_import() -> bool:
