@@ -3,29 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchid.mixture.mcmc.graph import segment_sums, smooth
+from torchid.mixture.mcmc.graph import smooth
 
-_LLOYD_STEPS = 6
 _SCRAMBLED_SHARE = 0.3
 
 
 def _smoothed(statistics: Tensor, neighbors: Tensor, steps: int) -> Tensor:
     return smooth(statistics.float()[:, None], neighbors, steps)[:, 0].clamp(min=1e-9).log().double()
-
-
-def split_segments(labels: Tensor, statistics: Tensor, neighbors: Tensor, pieces: int, steps: int) -> Tensor:
-    """Cut every segment into ``pieces`` by one-dimensional k-means on the smoothed log statistic."""
-    values, count = _smoothed(statistics, neighbors, steps), int(labels.max()) + 1
-    low, high = (
-        values.new_zeros(count).scatter_reduce_(0, labels, values, end, include_self=False)[:, None]
-        for end in ("amin", "amax")
-    )
-    centres = low + (high - low) * (torch.arange(pieces, device=labels.device) + 0.5) / pieces
-    for _ in range(_LLOYD_STEPS):
-        cut = labels * pieces + (values[:, None] - centres[labels]).abs().min(1).indices
-        sums, sizes = segment_sums(values, cut, centres.numel()), cut.bincount(minlength=centres.numel())
-        centres = (centres + sums.view_as(centres)) / (1 + sizes.view_as(centres))
-    return cut
 
 
 def varied_starts(
