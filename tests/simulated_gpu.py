@@ -7,6 +7,7 @@ step from its recorded operations alone. It says nothing about speed, or about C
 
 import math
 import weakref
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -127,11 +128,15 @@ class Draws(TorchFunctionMode):
 
 
 class Card(TorchDispatchMode):
-    """Runs the device's operations, and records them on ``tape`` while a graph is being captured."""
+    """Runs the device's operations, and records them on ``tape`` while a graph is being captured.
+
+    ``counts`` holds the number of launches and of waits, and the products' multiply-adds by dtype.
+    """
 
     def __init__(self):
         super().__init__()
         self.tape = None
+        self.counts = Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -152,13 +157,18 @@ class Card(TorchDispatchMode):
 
         name = operation.overloadpacket.__name__.removesuffix("_")
         stays = target.type == NAME if target else name != "copy" or isinstance(args[0], OnDevice)
-        if (_waits(operation, name, args, kwargs, tensors) or not stays) and self.tape is not None:
+        waits = _waits(operation, name, args, kwargs, tensors) or not stays
+        if waits and self.tape is not None:
             raise RuntimeError(f"{operation} waits for the device while a graph is being captured")
         args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.host, (args, kwargs))
         if target and stays:
             kwargs["device"] = "cpu"
         launched = not (operation.is_view or torch.Tag.inplace_view in operation.tags or "empty" in name)
         result = _compute(operation, name, args, kwargs)
+        self.counts.update(launches=launched and name != "_unsafe_view", waits=waits)
+        if name in PRODUCTS:
+            factor = [x for x in args if isinstance(x, torch.Tensor)][-2]
+            self.counts[factor.dtype] += result.numel() * factor.shape[-1]
         if launched and self.tape is not None:
             self.tape.append((operation, name, *tree_map_only(torch.Tensor, _alias, (args, kwargs, result))))
 

@@ -79,6 +79,58 @@ def test_a_capture_without_room_falls_back_to_plain_calls(card, device, monkeypa
         np.testing.assert_allclose(small("ElasticMap", device=device).fit(X).nodes_, expected, atol=1e-9)
 
 
+@pytest.fixture
+def counts(card):
+    from tests.simulated_gpu import CARD
+
+    CARD.counts.clear()
+    return CARD.counts
+
+
+def test_a_small_fit_takes_few_launches_and_reads(counts, device):
+    """Half of the 235 and 7 that the first release took."""
+    X = torchid.datasets.random_manifold(3000, 8, 50, random_state=0)
+    expected, X = torchid.TwoNN().fit(X), X.to(device)
+    counts.clear()
+    found = torchid.TwoNN().fit(X)
+    assert 0 < counts["launches"] <= 117
+    assert 0 < counts["waits"] <= 3
+    torch.testing.assert_close(found.interval_.cpu(), expected.interval_, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("estimator", [torchid.TwoNN, torchid.MLE])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_check_that_waits_for_a_read_still_names_the_cause(device, estimator, value):
+    X = torchid.datasets.random_manifold(400, 3, 8, random_state=0)
+    X[7, 2] = value
+    for rows in (X, X[6:8]):
+        with pytest.raises(ValueError, match=r"contains (NaN|inf) at row [17], column 2"):
+            estimator().fit(rows.to(device))
+
+
+def test_a_map_multiplies_in_float32(counts, device):
+    X = torchid.datasets.random_manifold(20_000, 4, 12, random_state=0).float()
+    fitted = torchid.ElasticMap((8, 8)).fit(X.to(device))
+    assert counts[torch.float64] < 0.1 * counts[torch.float32]
+    assert fitted.energy_ == pytest.approx(torchid.ElasticMap((8, 8)).fit(X).energy_, rel=1e-3)
+    for use in (fitted.nearest_node, torchid.nn.ElasticLayer.from_estimator(fitted)):
+        counts.clear()
+        use(X.to(device))
+        assert counts[torch.float64] == 0 < counts[torch.float32]
+
+
+def test_nodes_that_float32_cannot_tell_apart_take_float64(counts, device):
+    rng = np.random.default_rng(0)
+    centres = np.array([[-1, 0], [1, 0], [1, 1e-5]])
+    labels = rng.integers(3, size=100_000)
+    X = torch.tensor(
+        centres[labels] + 1e-7 * rng.normal(size=(len(labels), 2)), dtype=torch.float32, device=device
+    )
+    fitted = torchid.PrincipalPoints(3, init=centres).fit(X)
+    np.testing.assert_array_equal(fitted.labels_.cpu(), labels)
+    np.testing.assert_allclose(fitted.masses_.cpu(), np.bincount(labels) / len(labels))
+
+
 def test_atomic_sums_and_reduced_products_lose_bits(card, device, request):
     x = torch.rand(2000, generator=torch.Generator().manual_seed(0)).to(device)
     assert len({float(x.new_zeros(1).index_add_(0, x.long(), x)) for _ in range(30)}) > 1

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchid.distributed import Group, gather_objects, raise_on_all_ranks
 from torchid.memory import check_memory, chunks
+from torchid.readback import check_on_host, read
 from torchid.sparse import SparseRows, stored_values
 
 ArrayLike: TypeAlias = Any
@@ -20,6 +21,8 @@ ArrayLike: TypeAlias = Any
 Device: TypeAlias = str | torch.device | None
 
 _HOST = torch.device("cpu")
+# On more rows than this, no work starts before they have been checked.
+_SHORT_JOB = 2**15
 
 
 @dataclass(frozen=True)
@@ -181,9 +184,16 @@ def _validate(points: Tensor, batched: bool, allow_nan: bool, name: str) -> None
             f"{name} is empty: it has {points.shape[-2]} sample(s) and {points.shape[-1]} feature(s) "
             f"(shape={tuple(points.shape)}) while a minimum of 1 is required."
         )
+
+    def check(total: Tensor) -> None:
+        if not math.isfinite(total):
+            _refuse_bad_cell(points.detach(), allow_nan, name)
+
     # A sum is the cheapest pass that every NaN and inf survives; one that overflows only costs a closer look.
-    if points.is_floating_point() and not math.isfinite(stored_values(points).detach().sum()):
-        _refuse_bad_cell(points.detach(), allow_nan, name)
+    if points.is_floating_point():
+        check_on_host(check, stored_values(points).detach().sum())
+    if points.shape[-2] > _SHORT_JOB:
+        read()
 
 
 def _refuse_bad_cell(points: Tensor, allow_nan: bool, name: str) -> None:

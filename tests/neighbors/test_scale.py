@@ -14,8 +14,9 @@ from sklearn.base import clone
 import torchid
 from tests.neighbors.truth import assert_exact, curved, gaussian
 from torchid.neighbors import find_neighborhood
-from torchid.neighbors.backends.gram import Gram
-from torchid.neighbors.backends.screen import Frame, Products, Rounded
+from torchid.neighbors.backends.rounding import Frame, Products, Rounded
+from torchid.neighbors.backends.scanning import torch_scan
+from torchid.neighbors.backends.tiles import Tiles
 from torchid.neighbors.certify import refine
 from torchid.neighbors.select import keep_nearest, smallest
 from torchid.neighbors.space import EUCLIDEAN
@@ -124,7 +125,7 @@ def test_a_small_search_is_proposed_and_certified_without_reading_the_device(mas
         torch.empty(2, 300, dtype=torch.int64, device="meta"),
     )
     mask = own > 0 if masked else None
-    (proposal,) = Gram(points, mask).propose(points, 8, 4)
+    (proposal,) = Tiles(points, mask, torch.float16, torch_scan, EUCLIDEAN).propose(points, 8, 4)
     settled = refine(proposal, points, own, points, mask, EUCLIDEAN, 3)
     assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]
 

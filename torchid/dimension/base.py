@@ -1,6 +1,7 @@
 """The shell that the dimension estimators share: one way in and one way out."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -15,6 +16,7 @@ from torchid.dimension.ties import check_plausible, which_cloud
 from torchid.distributed import Group
 from torchid.inputs import ArrayLike, Device, Output, as_tensor, check_count
 from torchid.neighbors import Neighborhood, Neighbors, TooFewPointsError, find_neighborhood
+from torchid.readback import check_on_host, sharing_reads
 from torchid.sampling import Seed, make_generator
 
 
@@ -31,6 +33,8 @@ class DimensionEstimator(Estimator):
     dimension_: Any
 
     _saved = "dimension_"
+    # True where bad data do no harm until they are refused, so that the checks can wait for a read.
+    _shares_reads: ClassVar[bool] = False
 
     def _measure(self, X: ArrayLike, **arguments: Any) -> Results:
         """The fitted attributes of one cloud or of a batch, as tensors by name."""
@@ -83,13 +87,17 @@ class DimensionEstimator(Estimator):
 
     def _checked(self, X: ArrayLike, **arguments: Any) -> Results:
         """`_measure`, unless a dimension is no number."""
-        results = self._measure(X, **arguments)
-        failed = ~((results["dimension_"] > 0) & (results["dimension_"] < torch.inf))
-        if failed.any():
-            raise ValueError(
-                f"{type(self).__name__} is undefined on these samples{which_cloud(failed)}: they are too "
-                "few, or too many of their distances are ties. Use torchid.estimate."
-            )
+
+        def check(dimension: Tensor) -> None:
+            if (failed := ~((dimension > 0) & (dimension < torch.inf))).any():
+                raise ValueError(
+                    f"{type(self).__name__} is undefined on these samples{which_cloud(failed)}: they are too "
+                    "few, or too many of their distances are ties. Use torchid.estimate."
+                )
+
+        with sharing_reads() if self._shares_reads and "group" not in arguments else nullcontext():
+            results = self._measure(X, **arguments)
+            check_on_host(check, results["dimension_"])
         return results
 
 

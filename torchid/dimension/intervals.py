@@ -22,9 +22,9 @@ _BINS = 10
 def gamma_interval(mean: Tensor, shape: Tensor, confidence: float) -> Tensor:
     """The central ``(..., 2)`` interval of a Gamma law, by Wilson and Hilferty's cube-root approximation."""
     z = NormalDist().inv_cdf((1 + check_number(confidence, "confidence", 0, 1)) / 2)
-    variance = 1 / (9 * shape)
-    centre, margin = 1 - variance, z * variance.sqrt()
-    return mean[..., None] * torch.stack([centre - margin, centre + margin], -1).clamp_min(0) ** 3
+    spread = shape[..., None].rsqrt()
+    ends = torch.linspace(-z / 3, z / 3, 2, dtype=spread.dtype, device=spread.device)
+    return mean[..., None] * (ends.sub(spread, alpha=1 / 9) * spread + 1).clamp_min(0) ** 3
 
 
 def effective_count(n_queries: Tensor, n_points: Tensor, design: Tensor | float) -> Tensor:

@@ -67,7 +67,7 @@ class LocalEstimator(NeighborEstimator):
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         if self._minds_ties:
-            check_ties(type(self).__name__, self._compared(neighborhood.distances), neighborhood.valid, group)
+            check_ties(type(self).__name__, self._compared(neighborhood.distances), neighborhood)
         values = self._within_clusters(
             neighborhood.distances.flatten(0, -2), lambda: Patches.of(neighborhood)
         )

@@ -71,6 +71,8 @@ def masked_sum(values: Tensor, mask: Tensor | None = None, group: Group = None) 
 
 def masked_count(values: Tensor, mask: Tensor | None = None, group: Group = None) -> Tensor:
     """The number of points that count, in the dtype of ``values``: ``(..., points) -> (...)``."""
+    if mask is None:
+        return all_reduce_sum(values.new_full(values.shape[:-1], values.shape[-1]), group)
     return masked_sum(torch.ones_like(values), mask, group)
 
 
@@ -130,11 +132,15 @@ def ordered_ratios(
     if group is not None:
         log_mu, mask = gather_rows(log_mu if mask is None else log_mu[mask], group), None
     count = masked_count(log_mu, mask)[..., None]
-    n_kept = (count * (1 - discard)).floor().minimum(count - 1)
+    n_kept = (count * (1 - max(discard, torch.finfo(count.dtype).eps))).floor()
     ranks = torch.arange(1, log_mu.shape[-1] + 1, device=log_mu.device)
-    kept = ranks <= n_kept
+    beyond = ranks > n_kept
     x = (log_mu if mask is None else log_mu.where(mask, torch.inf)).sort(-1).values
-    return x.where(kept, 0), -torch.log1p(-ranks * kept / count), n_kept.squeeze(-1)
+    return (
+        x.masked_fill(beyond, 0),
+        (count / (count - ranks)).log().masked_fill(beyond, 0),
+        n_kept.squeeze(-1),
+    )
 
 
 def line_fit(log_mu: Tensor, mask: Tensor | None = None, discard: float = 0.1, group: Group = None) -> Tensor:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from torchid.dimension.ratios import masked_count, masked_sum
-from torchid.distributed import Group
+from torchid.dimension.ratios import masked_sum
 from torchid.neighbors import Neighborhood
+from torchid.readback import check_on_host
 
 TIE = 1e-4
 """Distances this close, relatively, are tied: rounding to float32 separates a lattice's by less."""
@@ -32,22 +32,26 @@ def tied_share(distances: Tensor) -> Tensor:
 
     ``(..., points, k) -> (..., points)``. Ties between the two ends bias the ratio estimators little.
     """
-    with_last = distances[..., :-1] * (1 + TIE) >= distances[..., -1:]
-    with_first = distances[..., 1:] <= distances[..., :1] * (1 + TIE)
+    reach = distances[..., :-1] * (1 + TIE)
+    with_last, with_first = reach >= distances[..., -1:], distances[..., 1:] <= reach[..., :1]
     return (with_last | with_first).mean(-1, dtype=distances.dtype)
 
 
-def check_ties(name: str, distances: Tensor, mask: Tensor, group: Group = None) -> None:
-    """Raise `TiesError` if ties among ``(..., points, k)`` distances would bias an estimate."""
-    shares = tied_share(distances)
-    tied, count = masked_sum(shares, mask, group), masked_count(shares, mask, group)
-    defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
-    if defeated.any():
-        raise TiesError(
-            f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} compares "
-            f"are ties{which_cloud(defeated)}, as on a grid or in integer data. Use torchid.estimate, which "
-            "copes with ties, or torchid.dimension.Lattice or BID for integer or binary data."
-        )
+def check_ties(name: str, distances: Tensor, neighborhood: Neighborhood) -> None:
+    """Raise `TiesError` if ties among some ranks of the ``distances`` would bias an estimate."""
+
+    def check(tied: Tensor, count: Tensor) -> None:
+        defeated = tied > (0.75 * count).clamp_max(_FEW_TIES).maximum(MAX_TIED_SHARE * count)
+        if defeated.any():
+            raise TiesError(
+                f"{float((tied / count)[defeated].max()):.0%} of the neighbour distances that {name} "
+                f"compares are ties{which_cloud(defeated)}, as on a grid or in integer data. Use "
+                "torchid.estimate, which copes with ties, or torchid.dimension.Lattice or BID for integer or "
+                "binary data."
+            )
+
+    tied = masked_sum(tied_share(distances), neighborhood.mask, neighborhood.group)
+    check_on_host(check, tied, neighborhood.n_queries)
 
 
 def check_plausible(name: str, dimension: Tensor, neighborhood: Neighborhood) -> None:
@@ -56,14 +60,17 @@ def check_plausible(name: str, dimension: Tensor, neighborhood: Neighborhood) ->
     Evenly spaced samples of a curve have two nearly equal distances everywhere, without any exact tie.
     """
     n_features = neighborhood.source.shape[-1]
-    count = masked_count(neighborhood.distances[..., 0], neighborhood.valid, neighborhood.group)
-    beyond = dimension.isfinite() & (dimension > _MOST_BIAS * n_features * (1 + _CHANCE * count.rsqrt()))
-    if beyond.any():
-        raise TiesError(
-            f"{name} would read {float(dimension[beyond].max()):,.0f} dimensions from {n_features} feature(s)"
-            f"{which_cloud(beyond)}: the neighbour distances are near-ties, as in evenly spaced samples. Use "
-            "torchid.estimate, which copes with ties."
-        )
+
+    def check(dimension: Tensor, count: Tensor) -> None:
+        beyond = dimension.isfinite() & (dimension > _MOST_BIAS * n_features * (1 + _CHANCE * count.rsqrt()))
+        if beyond.any():
+            raise TiesError(
+                f"{name} would read {float(dimension[beyond].max()):,.0f} dimensions from {n_features} "
+                f"feature(s){which_cloud(beyond)}: the neighbour distances are near-ties, as in evenly "
+                "spaced samples. Use torchid.estimate, which copes with ties."
+            )
+
+    check_on_host(check, dimension, neighborhood.n_queries)
 
 
 def which_cloud(failed: Tensor) -> str:

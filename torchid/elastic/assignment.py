@@ -10,9 +10,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchid.numerics import full_float32
+
 # float32 products resolve squared distances down to about 1e-6 of the squared coordinates.
 _FLOAT32_FLOOR = 1e-3
-_FLOAT32_WORK = 10**8
+# The multiply-adds from which it pays, by whether they are on the CPU. Most cards take 32 or 64 times as long
+# in float64, which beyond the second number outlasts the product's launch.
+_FLOAT32_WORK = {True: 10**8, False: 10**6}
 # CUDA adds the rows of one owner one after another; longer runs than this are split.
 _RUN = 512
 
@@ -51,24 +55,24 @@ def strongest(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def screening_type(device: torch.device, work: int, resolution: float) -> torch.dtype:
-    """float32 where it is faster and can tell squared distances of relative size ``resolution`` apart.
-
-    On CUDA float64 costs little more, and no TF32 setting reaches it.
-    """
-    exact = torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-    worthwhile = device.type == "cpu" and work > _FLOAT32_WORK
-    safe = exact and not torch.is_autocast_enabled("cpu") and resolution > _FLOAT32_FLOOR
-    return torch.float32 if worthwhile and safe else torch.float64
+    """float32 where it is faster and can tell squared distances of relative size ``resolution`` apart."""
+    on_cpu, convolutions = device.type == "cpu", torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+    if work <= _FLOAT32_WORK[on_cpu] or (on_cpu and convolutions.fp32_precision not in ("none", "ieee")):
+        return torch.float64
+    return torch.float32 if resolution > _FLOAT32_FLOOR and full_float32(device) else torch.float64
 
 
 def product(duals: Tensor, rows: Tensor) -> Tensor:
     """``(nodes, points)`` products of `dual` rows with wide rows, in the `screening_type`."""
     if rows.dtype == torch.float64:
         return duals @ rows.mT
-    # As a 1 x 1 convolution it goes to oneDNN, which is twice as fast as MKL on AMD processors. The dilation
-    # changes no value, but keeps torch from handing it back to MKL on one thread.
-    image, filters = duals[None, :, None].permute(0, 3, 1, 2), rows[:, None, None].permute(0, 3, 1, 2)
-    return torch.nn.functional.conv2d(image, filters, dilation=2)[0, :, :, 0].mT.contiguous()
+    with torch.autocast(rows.device.type, enabled=False):
+        if not rows.is_cpu:
+            return duals @ rows.mT
+        # As a 1 x 1 convolution it goes to oneDNN, which is twice as fast as MKL on AMD processors. The
+        # dilation changes no value, but keeps torch from handing it back to MKL on one thread.
+        image, filters = duals[None, :, None].permute(0, 3, 1, 2), rows[:, None, None].permute(0, 3, 1, 2)
+        return torch.nn.functional.conv2d(image, filters, dilation=2)[0, :, :, 0].mT.contiguous()
 
 
 def assign(scores: Tensor, radius: float) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from torchid.distributed import Group, all_reduce_sum, gather_objects, raise_on_all_ranks
-from torchid.elastic.assignment import add_by_owner, assign, closeness, dual, product, screening_type, widen
+from torchid.elastic.assignment import (
+    add_by_owner,
+    assign,
+    data_energy,
+    dual,
+    product,
+    screening_type,
+    widen,
+)
 from torchid.memory import budget, chunks
 from torchid.numerics import PrincipalComponents, outlier_radius
 
@@ -60,6 +68,16 @@ class Rows:
             owner = assign(product(duals, rows.to(dtype)), radius)[1]
             add_by_owner(sums, rows if weights is None else rows * weights, owner)
         return all_reduce_sum(sums, self.group) / self.mass
+
+    def precision_for(self, nodes: Tensor, sums: Tensor) -> torch.dtype:
+        """The `precision` that resolves the distances from the nodes to the rows in their ``sums``."""
+        reach = nodes.square().sum(1).max().clamp(min=1)
+        return self.precision(len(nodes), float(data_energy(sums, nodes, math.inf) / reach))
+
+    def checked_sums(self, nodes: Tensor, radius: float) -> Tensor:
+        """`sums` in the coarser precision, unless they show that it did not do."""
+        sums = self.sums(nodes, radius, dtype := self.precision(len(nodes), math.inf))
+        return sums if dtype in (torch.float64, self.precision_for(nodes, sums)) else self.sums(nodes, radius)
 
 
 class ScaledData(Rows):
@@ -129,7 +147,8 @@ class ScaledData(Rows):
 
     def ignore_far_from(self, nodes: Tensor) -> None:
         """Give no weight to the rows beyond the `outlier_radius` of their nearest node. The frame stays."""
-        parts = [closeness(rows, nodes).amax(0) for rows, _ in self.blocks(len(nodes))]
+        duals = dual(nodes, self.width).to(self.precision(len(nodes), _RESOLUTION))
+        parts = [product(duals, rows.to(duals.dtype)).amax(0) for rows, _ in self.blocks(len(nodes))]
         sizes = torch.cat([nodes[:0, 0], *parts]).neg_().clamp_(min=0).sqrt_()
         weights = torch.ones_like(sizes) if self.weights is None else self.weights[:, 0]
         far = sizes > outlier_radius(sizes, weights, self.group).clamp(min=_RESOLUTION)

@@ -1,6 +1,8 @@
 """Minimising the energy at fixed springs: by EM, or by gradient steps on mini-batches."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -59,21 +61,21 @@ class Problem:
     def relax(self, nodes: Tensor, tol: float, max_iter: int, progress: bool | None = False) -> Fit:
         """EM from ``nodes``, until a step lowers the energy by less than ``tol`` of it."""
         cloud, nodes = self.cloud, nodes.clone(memory_format=torch.contiguous_format)
-        sums = cloud.sums(nodes, self.radius)
+        sums = cloud.checked_sums(nodes, self.radius)
         energy, stride = self.energy(nodes, sums), nodes.new_ones(())
 
-        def step() -> None:
-            self.em_step(nodes, sums, energy, stride, dtype)
+        @functools.cache
+        def launcher(dtype: torch.dtype) -> Callable[[], None]:
+            step = functools.partial(self.em_step, nodes, sums, energy, stride, dtype)
+            # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo.
+            return (
+                CudaGraphStep(step, cloud.device) if cloud.rows is not None and cloud.group is None else step
+            )
 
-        # A CUDA graph can hold neither a copy from pageable memory nor a sum over gloo. On CUDA, where it is
-        # captured, the type is always float64.
-        launch = CudaGraphStep(step, cloud.device) if cloud.rows is not None and cloud.group is None else step
         energies, converged = [float(energy)], False
         with progress_bar(None, "Elastic fit", progress) as bar:
             while not converged and len(energies) <= max_iter:
-                reach = max(1.0, float(nodes.square().sum(1).max()))
-                dtype = cloud.precision(len(nodes), float(data_energy(sums, nodes, math.inf)) / reach)
-                recent = []
+                launch, recent = launcher(cloud.precision_for(nodes, sums)), []
                 for length in _STRIDES[-(max_iter + 1 - len(energies)) :]:
                     stride.fill_(length)
                     launch()
@@ -96,7 +98,7 @@ class Problem:
         check_memory(
             8 * batch_size * (len(nodes) + 3 * cloud.width), f"batch_size={batch_size:,}", cloud.device
         )
-        sums = cloud.sums(nodes, self.radius)
+        sums = cloud.checked_sums(nodes, self.radius)
         masses, energies = sums[:-1, size + 1], [float(self.energy(nodes, sums))]
         rate, converged = 0.5, False
         while not converged and len(energies) <= max_iter:
@@ -107,7 +109,7 @@ class Problem:
                 # With P = L + diag(masses) and the batch's gradient g, this solves for nodes - P^-1 g / 2.
                 pull = batch[:, :size] + ((masses + self.anchor)[:, None] - seen) * nodes
                 nodes = nodes.lerp(self.matrix.factorize(masses + self.anchor)(pull), rate)
-            sums = cloud.sums(nodes, self.radius)
+            sums = cloud.checked_sums(nodes, self.radius)
             energies.append(float(self.energy(nodes, sums)))
             drop = (energies[-2] - energies[-1]) / max(energies[-1], 1e-15)
             converged = rate < 0.01 and abs(drop) <= 3 * tol

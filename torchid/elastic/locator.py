@@ -1,5 +1,6 @@
 """Exact projection of large data on a mesh, from a few faces for each point."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import combinations
@@ -13,6 +14,7 @@ from torchid.elastic.data import refuse_blank_rows
 from torchid.elastic.energy import grouped
 from torchid.elastic.projection import Nearest, nearest_on_face
 from torchid.memory import chunks
+from torchid.neighbors import search
 
 _GROUP = 8
 FARTHEST = 1e15  # in sizes of the mesh; no product overflows
@@ -66,12 +68,18 @@ class Locator:
     def _all_squares(self) -> Tensor:
         return self._squares(slice(None))
 
+    def _precision(self, points: Tensor) -> torch.dtype:
+        """The type in which to multiply these points with the vertices."""
+        job = self.vertices.device, points.numel() * len(self.vertices)
+        if points.dtype != torch.float32 or screening_type(*job, math.inf) == torch.float64:
+            return torch.float64
+        spacing = self.lengths.median() if self.fans else search(self.vertices, 1)[0].min().square()
+        return screening_type(*job, float(spacing))
+
     def __call__(self, points: Tensor) -> Found:
         """``(points, corners)`` indices and weights, and the ``(points,)`` squared distances."""
         device, (size, n_features) = self.vertices.device, self.vertices.shape
-        dtype = torch.float64
-        if self.fans and points.dtype == torch.float32:
-            dtype = screening_type(device, points.numel() * size, float(self.lengths.median()))
+        dtype = self._precision(points)
         # A float32 centre is rounded, so the vertices move to match it.
         centre = self.centre.to(dtype)
         vertices = self.vertices + (self.centre - centre) / self.scale

@@ -138,7 +138,7 @@ def read_data(
     )
     reach = count + 1
     try:
-        check_ties(name, found.distances[:, :reach], found.valid, group)
+        check_ties(name, found.distances[:, :reach], found)
     except TiesError:
         if n_ratios is not None:
             raise

@@ -1,6 +1,6 @@
 """Exact nearest neighbours: propose, refine, certify. Also the finding of redundant rows."""
 
-from torchid.neighbors.api import Neighbors, count_points, knn, known_neighbors, open_cloud
+from torchid.neighbors.api import Neighbors, count_points, fewest_points, knn, known_neighbors, open_cloud
 from torchid.neighbors.cloud import Cloud, search
 from torchid.neighbors.fused import objection as fused_scan_objection
 from torchid.neighbors.neighborhood import Neighborhood, TooFewPointsError, find_neighborhood
@@ -18,6 +18,7 @@ __all__ = [
     "blend",
     "count_copies",
     "count_points",
+    "fewest_points",
     "find_neighborhood",
     "fused_scan_objection",
     "identical_rows",

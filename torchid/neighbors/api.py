@@ -27,6 +27,7 @@ from torchid.neighbors.backends.chain import BACKENDS
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.graph import ROUNDED_ZERO, graph_from_arrays
 from torchid.neighbors.space import Space
+from torchid.readback import check_on_host
 from torchid.sparse import SparseRows, stored_values
 from torchid.state import Storable
 
@@ -183,7 +184,7 @@ def knn(
         tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (points, asking))
         if tracked and process_group is not None:
             raise ValueError("Distances across a process group carry no gradient; detach the data first.")
-    count = int(count_points(cloud).min())
+    count = fewest_points(cloud)
     if count < k + (asking is None):
         raise ValueError(
             f"k={k} neighbours need at least {k + (asking is None)} points; got n_samples={count}."
@@ -212,7 +213,7 @@ def knn(
 
     output, shape = Output.like(X), (*points.shape[:-2], indices.shape[1], k)
     return Neighbors(
-        output(distances.reshape(shape)),
+        output(distances.reshape(shape).contiguous()),
         output(indices.reshape(shape)),
         output(points),
         cloud.space,
@@ -290,11 +291,24 @@ def count_points(cloud: Cloud) -> Tensor:
     return all_reduce_sum(cloud.mask.sum(1), cloud.group)
 
 
+def fewest_points(cloud: Cloud) -> int:
+    """The least of `count_points`."""
+    return cloud.size if cloud.mask is None else int(count_points(cloud).min())
+
+
 def check_finite(distances: Tensor, ignored: Tensor | None, group: Group) -> None:
     """Refuse distances that overflowed their dtype."""
-    overflow = distances[..., -1:].isinf()
-    if bool(all_reduce_sum((overflow if ignored is None else overflow & ~ignored).sum(), group)):
-        raise ValueError(f"The distances between these points overflow {distances.dtype}; rescale the data.")
+    last = distances[..., -1:].detach()
+
+    def check(largest: Tensor) -> None:
+        if largest.isinf():
+            raise ValueError(f"The distances between these points overflow {last.dtype}; rescale the data.")
+
+    last = last if ignored is None else last.masked_fill(ignored, 0)
+    largest = last.max() if last.numel() else last.sum()
+    check_on_host(
+        check, largest if group is None else all_reduce_sum(largest.where(largest.isinf(), 0), group)
+    )
 
 
 def known_neighbors(lengths: Tensor, ignored: Tensor | None, fewest: int) -> int:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchid.neighbors.backends.screen import Frame
+from torchid.neighbors.backends.rounding import Frame
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.select import keep_nearest
 

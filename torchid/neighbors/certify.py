@@ -18,15 +18,23 @@ _REFINE_ERROR = {torch.float32: 1e-5, torch.float64: 1e-9}
 
 
 class Refined(NamedTuple):
-    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` each floor over the k-th length.
-
-    A row is certified if that ``margin`` exceeds 1. Just below 1 a tie or near-tie outlasted the candidates;
-    far below, the back end was too coarse.
-    """
+    """``(batch, rows, k)`` lengths and indices, and ``(batch, rows)`` a floor under all other points'."""
 
     lengths: Tensor
     indices: Tensor
-    margin: Tensor
+    floor: Tensor
+
+    def certified(self) -> Tensor:
+        """``(batch, rows)``: where no other point can be among the k nearest, or tie with them."""
+        last = self.lengths[..., -1] * (1 + _REFINE_ERROR[self.lengths.dtype])
+        return self.floor > last.clamp_max_(torch.finfo(last.dtype).max)
+
+    def margin(self, rows: Tensor) -> float:
+        """The usual floor of the marked rows, over their k-th length.
+
+        Just below 1 a tie or near-tie outlasted the candidates; far below, the back end was too coarse.
+        """
+        return float((self.floor.clamp_min(0) / self.lengths[..., -1])[rows].nan_to_num_(1.0).median())
 
 
 def refine(
@@ -57,8 +65,5 @@ def refine(
         if mask is not None:
             missing |= ~mask.gather(1, indices.flatten(1)).view_as(indices)
     lengths = space.lengths(queries, points, indices)
-    lengths, indices = keep_nearest(
-        lengths if missing is None else lengths.masked_fill_(missing, math.inf), indices, k
-    )
-    margin = (floor / (lengths[..., -1] * (1 + _REFINE_ERROR[lengths.dtype]))).nan_to_num_(1.0)
-    return Refined(lengths, indices, margin.masked_fill_(floor == math.inf, math.inf).to(lengths.dtype))
+    lengths = lengths if missing is None else lengths.masked_fill_(missing, math.inf)
+    return Refined(*keep_nearest(lengths, indices, k), floor.to(lengths.dtype))

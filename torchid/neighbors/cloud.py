@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -89,19 +90,29 @@ class Cloud:
         """Whether only each point's nearest are known, so that a search may run out of them."""
         return isinstance(self.points, SparseRows) and self.points.graph
 
+    @cached_property
+    def everyone(self) -> Tensor:
+        """This rank's ``(batch, points)`` rows."""
+        return torch.arange(self.points.shape[1], device=self.device).expand(len(self.points), -1)
+
+    def numbered(self, rows: Tensor) -> Tensor:
+        """The indices of some of this rank's rows among those of all ranks."""
+        return rows + self.offset if self.offset else rows
+
     def present(self, rows: Tensor) -> Tensor:
         """Which of this rank's ``(batch, rows)`` are not masked."""
         return torch.ones_like(rows, dtype=torch.bool) if self.mask is None else self.mask.gather(1, rows)
 
     def neighbors(self, k: int, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """``(batch, rows, k)`` lengths and indices of the others nearest to each of ``(batch, rows)``."""
-        everyone = torch.arange(self.points.shape[1], device=self.device).expand(len(self.points), -1)
         if self.labels is not None:
-            return self._across_groups(k, everyone if rows is None else rows, self.labels.to(self.device))
+            return self._across_groups(
+                k, self.everyone if rows is None else rows, self.labels.to(self.device)
+            )
         if rows is None:
-            return self._search(self.points, k, everyone + self.offset, self.mask)
+            return self._search(self.points, k, self.numbered(self.everyone), self.mask)
         wanted = None if self.mask is None else self.present(rows)
-        return self._search(take_rows(self.points, rows), k, rows + self.offset, wanted)
+        return self._search(take_rows(self.points, rows), k, self.numbered(rows), wanted)
 
     def _across_groups(self, k: int, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         lengths = torch.full((*rows.shape, k), math.inf, dtype=self.dtype, device=self.device)

@@ -12,6 +12,7 @@ from torchid.neighbors.certify import Refined, refine
 from torchid.neighbors.redundancy.identical import identical_rows
 from torchid.neighbors.space import Space
 from torchid.numerics import flagged_rows, take_rows
+from torchid.readback import read
 
 LOG = logging.getLogger("torchid.neighbors")
 _WIDENING = 4
@@ -71,10 +72,11 @@ class Index:
         wanted: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """One round of the chain's first back end, and as many more as its uncertified rows need."""
-        (lengths, indices, margin), count = self._round(chain[0], widening, queries, k, own)
-        left = margin <= 1 if wanted is None else (margin <= 1) & wanted
-        if (rows := flagged_rows(left)).numel():
-            coarse = float(margin[left].median()) < 1 - 1 / count
+        found, count = self._round(chain[0], widening, queries, k, own)
+        (lengths, indices, _), done = found, found.certified()
+        done = done if wanted is None else done | ~wanted
+        if not read(done)[0].all():
+            rows, coarse = flagged_rows(left := ~done), found.margin(left) < 1 - 1 / count
             job = take_rows(queries, rows), k, own.gather(1, rows), left.gather(1, rows)
             clouds, places = job[-1].nonzero().unbind(1)
             for values, redone in zip(
@@ -127,7 +129,7 @@ class Index:
             rows = proposal.rows
             asking = queries[:, rows] if isinstance(rows, slice) else take_rows(queries, rows[None])
             part = refine(proposal, asking, own[:, rows], points, mask, self._space, k)
-            if isinstance(rows, slice) and part.margin.shape == own.shape:
+            if isinstance(rows, slice) and part.floor.shape == own.shape:
                 whole = part
                 break
             for values, found in zip(whole, part, strict=True):

@@ -7,9 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchid.distributed import Group, gather_objects, gather_rows, raise_on_all_ranks
+from torchid.distributed import Group, all_reduce_sum, gather_objects, gather_rows, raise_on_all_ranks
 from torchid.inputs import ArrayLike, Device, as_tensor, check_count
-from torchid.neighbors.api import Neighbors, check_finite, count_points, known_neighbors, open_cloud
+from torchid.neighbors.api import (
+    Neighbors,
+    check_finite,
+    count_points,
+    fewest_points,
+    known_neighbors,
+    open_cloud,
+)
 from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.redundancy.frames import merge_frames
 from torchid.neighbors.redundancy.groups import first_of_small_groups, group_numbers, separate_large_groups
@@ -87,6 +94,16 @@ class Neighborhood:
             return _places(cloud)[points[0]]
         return points.reshape(self.source.shape[:-1])
 
+    @property
+    def mask(self) -> Tensor | None:
+        """``valid``, or None where no row can be invalid, which spares the sums over points a step."""
+        return None if self.source.ndim == 2 or self._merged[0].mask is None else self.valid
+
+    @cached_property
+    def n_queries(self) -> Tensor:
+        """``(...)`` valid queries of all ranks, in float64. All ranks must ask together."""
+        return all_reduce_sum(self.valid.sum(-1, dtype=torch.float64), self.group)
+
     def cloud(self) -> tuple[Cloud, Tensor]:
         """The source with all but the points masked, and its ``(batch, m)`` queries."""
         cloud = self._merged[0]
@@ -143,7 +160,8 @@ def find_neighborhood(
     source, cloud = open_cloud(X, metric, period, mask, device, "auto", process_group)
     n_clouds, n_rows, _ = cloud.points.shape
     n_input = count_points(cloud)
-    fewest = _check_enough(n_input, n_input, min_k or k)
+    if (fewest := fewest_points(cloud)) <= (min_k or k):
+        _check_enough(n_input, n_input, min_k or k)
     width = min(max(k, 2), max(cloud.size - 1, 2))
     found = None
     # Neighbours within one shard are not those among all the ranks' points, nor the other way round.
@@ -168,8 +186,8 @@ def find_neighborhood(
             merged[reason] += int((before - n_points).sum())
             fewest = _check_enough(n_points, n_input, min_k or k)
 
-    everyone = torch.arange(n_rows, device=cloud.device).expand(n_clouds, -1)
-    original = everyone + cloud.offset
+    everyone = cloud.everyone
+    original = cloud.numbered(everyone)
     sampled = (
         max_queries is not None and source.ndim == 2 and check_count(max_queries, "max_queries") < cloud.size
     )
@@ -180,7 +198,7 @@ def find_neighborhood(
         numbers = group_numbers(groups, source.shape[:-1], cloud)
         first = first_of_small_groups(numbers, joined(cloud, cloud.present(everyone)))
         original = first.gather(1, original)
-        cloud = cloud.restricted(cloud.present(everyone) & (original == everyone + cloud.offset))
+        cloud = cloud.restricted(cloud.present(everyone) & (original == cloud.numbered(everyone)))
         tally("stated", cloud)
         found = None
 
@@ -194,7 +212,7 @@ def find_neighborhood(
     if signs is not None:
         signs = merge_near(lists, screen(lists) if signs.equal else signs)
         tally("near", lists.cloud)
-        too_short = (signs.frames or signs.repeats) and merge_frames(lists, signs.suspicion > 0)
+        too_short = (signs.frames or signs.suspicion is not None) and merge_frames(lists, signs.suspicion)
         tally("frames", lists.cloud)
     if groups is not None:
         largest = separate_large_groups(lists, numbers)
@@ -284,9 +302,7 @@ def _check_space(known: Neighbors, metric: str, period: ArrayLike | None) -> Non
 def _sample(cloud: Cloud, n_queries: int | None, generator: torch.Generator | None) -> Tensor:
     """``(1, rows)``: this rank's share of one draw from the unmasked rows of all ranks."""
     assert n_queries is not None
-    rows = torch.arange(cloud.points.shape[1], device=cloud.device)
-    if cloud.mask is not None:
-        rows = rows[cloud.mask[0]]
+    rows = cloud.everyone[0] if cloud.mask is None else cloud.everyone[cloud.mask]
     generator = generator or make_generator(0, cloud.device)
     share = math.ceil(n_queries * len(rows) / sum(gather_objects(len(rows), cloud.group)))
     picks = torch.randperm(len(rows), generator=generator, device=generator.device)[:share]

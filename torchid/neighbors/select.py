@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,13 +88,15 @@ def _first(keys: Tensor, count: int) -> Tensor:
 
 def keep_nearest(lengths: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first ``k`` of each row by length, then by index."""
-    if lengths.is_cpu and lengths.numel():
-        if lengths.shape[-1] == 1 or float(lengths.diff().min()) > 0:
-            return lengths[..., :k], indices[..., :k]
-        if lengths.dtype == torch.float32:
-            packed = lengths.view(torch.int32).long().bitwise_left_shift_(32).bitwise_or_(indices)
-            packed.numpy().sort()
-            return (packed[..., :k] >> 32).int().view(torch.float32), packed[..., :k] & (2**32 - 1)
+    if not lengths.numel() or lengths.shape[-1] == 1 or (lengths.is_cpu and float(lengths.diff().min()) > 0):
+        return lengths[..., :k], indices[..., :k]
+    if lengths.dtype == torch.float32:
+        packed = torch.add(indices, lengths.view(torch.int32), alpha=2**32).contiguous()
+        packed = (torch.from_numpy(np.sort(packed.numpy())) if packed.is_cpu else packed.sort().values)[
+            ..., :k
+        ]
+        return packed.view(torch.float32)[..., 1::2], packed & (2**32 - 1)
+    if lengths.is_cpu:
         # The index takes the place of a float64's last bits, which seldom decide the order.
         low = 2 ** int(indices.max()).bit_length() - 1
         order = torch.from_numpy((lengths.view(torch.int64) & ~low).bitwise_or_(indices).numpy().argsort())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from torchid.inputs import check_points
-from torchid.neighbors import Blend, Cloud, blend, count_copies, count_points, identical_rows, rebin
+from torchid.neighbors import Blend, Cloud, blend, count_copies, fewest_points, identical_rows, rebin
 from torchid.numerics import take_rows
 
 # The search reads its certificates on the host, which a CUDA graph can't hold.
@@ -35,7 +35,7 @@ def distinct_distances(
     if queries is not None:
         check_points(queries.squeeze(0), batched=True, name="Z")
     cloud = _cloud(points, mask)
-    if strict and (fewest := int(count_points(cloud).min())) <= k:
+    if strict and (fewest := fewest_points(cloud)) <= k:
         raise ValueError(f"k={k} neighbours need at least {k + 1} points in each cloud; got {fewest}.")
     n_rows = (points if queries is None else queries).shape[1]
     found = (

@@ -111,7 +111,7 @@ class CorrInt(NeighborEstimator):
         return ranks(self.k2, check_count(self.k1, "k1") + 1, "k2")
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("CorrInt", neighborhood.distances[..., self.k1 - 1 :], neighborhood.valid)
+        check_ties("CorrInt", neighborhood.distances[..., self.k1 - 1 :], neighborhood)
         (cloud, rows), batch = neighborhood.cloud(), neighborhood.n_points.shape
         valid, lengths = (
             neighborhood.valid.view(batch.numel(), -1),

@@ -128,7 +128,7 @@ class DANCo(NeighborEstimator):
         return (ranks(self.k, 3)[0] + 1,) * 2
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("DANCo", neighborhood.distances[..., :2], neighborhood.valid)
+        check_ties("DANCo", neighborhood.distances[..., :2], neighborhood)
         data = concentration(neighborhood.distances, Patches.of(neighborhood), neighborhood.valid)
         found = [
             _closest_ball(cloud, n_points, self.k) if cloud.isfinite().all() else math.nan

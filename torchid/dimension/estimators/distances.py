@@ -12,7 +12,7 @@ from torchid.dimension.base import NeighborEstimator, ranks
 from torchid.dimension.intervals import effective_count, gamma_interval, pooled_design
 from torchid.dimension.local import LocalEstimator, per_point
 from torchid.dimension.patches import Patches
-from torchid.dimension.ratios import gride, masked_count, masked_mean, pooled_dimension, ratio_statistic
+from torchid.dimension.ratios import gride, masked_mean, pooled_dimension, ratio_statistic
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_number
@@ -74,14 +74,15 @@ class MLE(LocalEstimator):
     confidence: float = 0.95
 
     _saved = "interval_"
+    _shares_reads = True
 
     def _local(self, distances: Tensor, patches: Callable[[], Patches]) -> Tensor:
         return (distances.shape[-1] - 1) / ratio_statistic(distances)
 
     def _pool(self, neighborhood: Neighborhood, values: Tensor, group: Group) -> dict[str, Any]:
-        k, valid = neighborhood.distances.shape[-1], neighborhood.valid
+        k, valid = neighborhood.distances.shape[-1], neighborhood.mask
         dimension = 1 / masked_mean(1 / values, valid, group)
-        worth = effective_count(masked_count(values, valid, group), neighborhood.n_points, pooled_design(k))
+        worth = effective_count(neighborhood.n_queries, neighborhood.n_points, pooled_design(k))
         interval = gamma_interval(dimension, worth * (k - 1), self.confidence)
         return per_point(neighborhood, values, group, dimension) | {"interval_": interval}
 
@@ -161,9 +162,9 @@ class MiND_ML(NeighborEstimator):
         return (ranks(self.k, 1)[0] + 1,) * 2
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("MiND_ML", neighborhood.distances[..., :2], neighborhood.valid, group)
+        check_ties("MiND_ML", neighborhood.distances[..., :2], neighborhood)
         log_mu = (neighborhood.distances[..., -1] / neighborhood.distances[..., 0]).log()
-        return {"dimension_": gride(log_mu, 1, neighborhood.distances.shape[-1], neighborhood.valid, group)}
+        return {"dimension_": gride(log_mu, 1, neighborhood.distances.shape[-1], neighborhood.mask, group)}
 
 
 @dataclass(eq=False, repr=False)
@@ -200,20 +201,18 @@ class Binomial(NeighborEstimator):
         return ranks(self.k)
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("Binomial", neighborhood.distances, neighborhood.valid, group)
+        check_ties("Binomial", neighborhood.distances, neighborhood)
         if self.ratio is None:
             statistic, n_ratios = (
                 ratio_statistic(neighborhood.distances),
                 neighborhood.distances.shape[-1] - 1,
             )
-            ratio = _BEST_INNER_SHARE ** (
-                1 / pooled_dimension(statistic, n_ratios, neighborhood.valid, group)
-            )
+            ratio = _BEST_INNER_SHARE ** (1 / pooled_dimension(statistic, n_ratios, neighborhood.mask, group))
         else:
             ratio = torch.full_like(
                 neighborhood.n_points, check_number(self.ratio, "ratio", 0, 1), dtype=torch.float64
             )
         return {
-            "dimension_": binomial(neighborhood.distances, ratio, neighborhood.valid, group),
+            "dimension_": binomial(neighborhood.distances, ratio, neighborhood.mask, group),
             "ratio_": ratio,
         }

@@ -108,7 +108,7 @@ class KNNGraph(NeighborEstimator):
         return 4 * check_count(self.k, "k") + 24, self.k + 2
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("KNNGraph", neighborhood.distances[..., : 2 * self.k], neighborhood.valid, group)
+        check_ties("KNNGraph", neighborhood.distances[..., : 2 * self.k], neighborhood)
         power = check_number(self.power, "power", 0, 8)
         lengths = (
             neighborhood.distances
@@ -155,7 +155,7 @@ class PH(NeighborEstimator):
         return _TREE_NEIGHBORS, 5
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("PH", neighborhood.distances[..., :2], neighborhood.valid)
+        check_ties("PH", neighborhood.distances[..., :2], neighborhood)
         power, device = check_number(self.power, "power", 0, 8), neighborhood.distances.device
         valid = neighborhood.valid.view(-1, neighborhood.valid.shape[-1])
         n_clouds, n_rows = valid.shape

@@ -93,7 +93,7 @@ class Gride(_ScaleEstimator):
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         n1, n2 = self.n1, self._ranks()[1]
-        check_ties("Gride", neighborhood.distances[..., n1 - 1 : n2], neighborhood.valid, group)
+        check_ties("Gride", neighborhood.distances[..., n1 - 1 : n2], neighborhood)
         doubling = [
             (rank // 2, rank) for rank in doubling_ranks(min(self.max_rank, neighborhood.distances.shape[-1]))
         ]
@@ -154,7 +154,7 @@ class Decimation(_ScaleEstimator):
         return 4 * check_count(self.max_factor, "max_factor"), 2
 
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
-        check_ties("Decimation", neighborhood.distances[..., :2], neighborhood.valid, group)
+        check_ties("Decimation", neighborhood.distances[..., :2], neighborhood)
         largest = min(self.max_factor, neighborhood.distances.shape[-1] // 2)
         factors = neighborhood.indices.new_tensor([1, *doubling_ranks(largest)])
         scales = decimation_scales(

@@ -14,7 +14,7 @@ from torchid.dimension.intervals import (
     pareto_pvalue,
     pooled_design,
 )
-from torchid.dimension.ratios import line_fit, masked_count, masked_sum, ordered_ratios, ratio_statistic
+from torchid.dimension.ratios import line_fit, masked_sum, ordered_ratios, ratio_statistic
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import Output, as_tensor, check_choice, check_number
@@ -75,6 +75,7 @@ class TwoNN(NeighborEstimator):
     discard_fraction_: float = field(init=False)
 
     _saved = "interval_ log_ratios_ valid_ discard_fraction_"
+    _shares_reads = True
 
     def _ranks(self) -> tuple[int, int]:
         check_choice(self.method, "method", ("fit", "mle", "bayes"))
@@ -83,19 +84,19 @@ class TwoNN(NeighborEstimator):
     def _estimate(self, neighborhood: Neighborhood, group: Group) -> dict[str, Any]:
         discard = 0.1 * (self.method == "fit") if self.discard_fraction is None else self.discard_fraction
         discard = check_number(discard, "discard_fraction", 0, 1, allow_low=True)
-        check_ties("TwoNN", neighborhood.distances, neighborhood.valid, group)
+        check_ties("TwoNN", neighborhood.distances, neighborhood)
         log_mu = ratio_statistic(neighborhood.distances)
-        count = masked_count(log_mu, neighborhood.valid, group)
+        count = neighborhood.n_queries
         worth = effective_count(count, neighborhood.n_points, pooled_design(2))
         if self.method == "fit":
-            dimension = centre = line_fit(log_mu, neighborhood.valid, discard, group)
+            dimension = centre = line_fit(log_mu, neighborhood.mask, discard, group)
             shape = worth / line_fit_variance(discard)
         else:
             if discard:
-                x, _, kept = ordered_ratios(log_mu, neighborhood.valid, discard, group)
+                x, _, kept = ordered_ratios(log_mu, neighborhood.mask, discard, group)
                 summed = x.sum(-1) + (count - kept) * x.amax(-1)
             else:
-                kept, summed = count, masked_sum(log_mu, neighborhood.valid, group)
+                kept, summed = count, masked_sum(log_mu, neighborhood.mask, group)
             a, b = (check_number(p, "prior") for p in self.prior) if self.method == "bayes" else (0, 0)
             dimension = (kept + (a or -1)) / (summed + b)
             # The likelihood is tempered to the number of independent ratios that it is worth.

@@ -112,6 +112,7 @@ class Sheet:
     def _descend(self, places: Tensor, values: Tensor, table: Tensor) -> Tensor:
         """Newton's method in a trust region. On a patch the squared distance is a polynomial."""
         observed = ~values.isnan() if bool(values.sum().isnan()) else None
+        # Past the border the sheet magnifies these products' errors, so float32 would not do.
         products = (values if observed is None else values.nan_to_num(0.0)) @ self.controls.mT
 
         def measure(places: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

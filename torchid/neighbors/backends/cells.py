@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchid.memory import chunks
-from torchid.neighbors.backends.screen import Frame, Products, Rounded
+from torchid.neighbors.backends.rounding import Frame, Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE, smallest
 
 _SAMPLE_PER_CELL = 32

@@ -105,7 +105,6 @@ def _few_features(points: Tensor, n_queries: int, k: int, space: Space) -> bool:
 
 def _products(points: Tensor, k: int, space: Space, backend: str, work: float) -> list[Backend]:
     """Matrix products in each precision that the device has."""
-    n_features, device = points.shape[2], points.device
 
     def tiles(dtype: torch.dtype, scan: Scan = torch_scan) -> Backend:
         bind = partial(Tiles, dtype=dtype, scan=scan, space=space)
@@ -113,28 +112,25 @@ def _products(points: Tensor, k: int, space: Space, backend: str, work: float) -
 
     if backend == "faiss":
         return [tiles(torch.float32, faiss_scan), tiles(torch.float64)]
-    cheap = _cheap_dtype(device) if work > _SMALL_JOB else None
-    if space.is_flat and _plain_product_is_faster(points, k, work, cheap):
-        return [Backend("gram", Gram, lambda k: k // 16 + 1 + n_features // 1000), tiles(torch.float64)]
-    scan = card_scan(device) if device.type != "cpu" and work > _COMPILED_JOB else torch_scan
-    first = [] if cheap is None else [tiles(cheap, scan)]
-    return [*first, tiles(torch.float32), tiles(torch.float64)]
+    finer = [tiles(torch.float32), tiles(torch.float64)]
+    if not points.is_cpu:
+        return [
+            tiles(torch.float16, card_scan(points.device) if work > _COMPILED_JOB else torch_scan),
+            *finer,
+        ]
+    halved = work > _SMALL_JOB and has_bfloat16()
+    if space.is_flat and _plain_product_is_faster(points, k, work, halved):
+        return [Backend("gram", Gram, lambda k: k // 16 + 1 + points.shape[2] // 1000), finer[-1]]
+    return [tiles(torch.bfloat16), *finer] if halved else finer
 
 
-def _plain_product_is_faster(points: Tensor, k: int, work: float, cheap: torch.dtype | None) -> bool:
-    """Rounding to a ``cheap`` dtype pays on many or long rows, the later the more spares it would need."""
+def _plain_product_is_faster(points: Tensor, k: int, work: float, halved: bool) -> bool:
+    """Rounding to bfloat16 pays on many or long rows, the later the more spares it would need."""
     _, n_points, n_features = points.shape
     few = n_points <= min(1024 + 12 * k, 4096) and n_points * n_features <= 2**18 + 2**11 * k
-    # Its products on a GPU are in float64, at which many cards are slow.
-    unrounded = cheap is None and (work <= _COMPILED_JOB or n_points <= _UNPRUNED_POINTS)
-    return work <= _SMALL_JOB or (points.is_cpu and (few or unrounded))
-
-
-def _cheap_dtype(device: torch.device) -> torch.dtype | None:
-    """The 16-bit dtype that the device multiplies faster than float32."""
-    if device.type != "cpu":
-        return torch.float16
-    return torch.bfloat16 if has_bfloat16() else None
+    return (
+        few or work <= _SMALL_JOB or (not halved and (work <= _COMPILED_JOB or n_points <= _UNPRUNED_POINTS))
+    )
 
 
 def has_bfloat16() -> bool:

@@ -1,4 +1,4 @@
-"""The back end for small clouds: one plain product, where rounding would cost more than it saves."""
+"""The back end for small clouds on the CPU: one plain product, without rounding."""
 
 import math
 from collections.abc import Iterator
@@ -21,8 +21,7 @@ class Gram(Proposer):
 
     def __init__(self, points: Tensor, mask: Tensor | None) -> None:
         self._points, self._mask = points, mask
-        # No TF32 setting reaches float64.
-        self._dtype = torch.float32 if points.is_cpu and full_float32() else torch.float64
+        self._dtype = torch.float32 if full_float32() else torch.float64
         step = max(1, points.shape[1] // _CENTRE_SAMPLE)
         if mask is None:
             self._origin = points[:, ::step].mean(1, keepdim=True)
@@ -50,7 +49,7 @@ class Gram(Proposer):
         error = (n_features + 8) * limits.eps
         # Beyond a 16th of the largest number a sum may overflow. The slack then does too, and no floor holds.
         slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
-        select = smallest_coarsely if centred.is_cpu and self._dtype == torch.float32 else smallest
+        select = smallest_coarsely if self._dtype == torch.float32 else smallest
         for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device, least=128):
             scores = (squares[:, rows] + across).baddbmm_(asking[:, rows], centred.mT, alpha=-2)
             scores, indices = select(scores, count)

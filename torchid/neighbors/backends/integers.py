@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchid.memory import budget, chunks
 from torchid.neighbors.backends.proposal import Proposal, Proposer
-from torchid.neighbors.backends.screen import Products
+from torchid.neighbors.backends.rounding import Products
 from torchid.neighbors.select import COLUMN_MULTIPLE, earliest
 from torchid.neighbors.space import Space
 

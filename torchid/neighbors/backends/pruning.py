@@ -33,7 +33,7 @@ class Pruner:
     larger of the points' and the queries'.
     """
 
-    def __init__(self, scanner: Scanner, n_cells: int, needed: int, drift: Tensor) -> None:
+    def __init__(self, scanner: Scanner, n_cells: int, needed: int, drift: float) -> None:
         self._scanner, self._needed, self._drift = scanner, needed, drift
         self._cells = cells = Cells(scanner.points, n_cells)
         self._residents = self._groups = cells.members(cells.home)
@@ -77,7 +77,7 @@ class Pruner:
             for group, residents in zip(groups, self._residents, strict=False)
             if len(group)
         ]
-        limits = queries.covering_score(torch.cat(bounds).to(norms.dtype), norms, self._drift[0, 0])
+        limits = queries.covering_score(torch.cat(bounds).to(norms.dtype), norms, self._drift)
         reach = self._cells.reach(queries, rows, self._home[rows], limits.sqrt())[:n_cells]
         yield from zip(groups, self._cells.within(reach), limits.split(list(map(len, groups))), strict=True)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchid.memory import budget
-from torchid.neighbors.backends.screen import Products, Rounded
+from torchid.neighbors.backends.rounding import Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE, smallest
 
 Scan = Callable[[Tensor, Tensor, int, Products], tuple[Tensor, Tensor]]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchid.memory import chunk_rows, chunks
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.backends.pruning import WORTH_PRUNING, Pruner, cell_count
+from torchid.neighbors.backends.rounding import Frame, Products, Rounded
 from torchid.neighbors.backends.scanning import Scan, Scanner, Tile, torch_scan
-from torchid.neighbors.backends.screen import Frame, Products, Rounded
 from torchid.neighbors.select import COLUMN_MULTIPLE
 from torchid.neighbors.space import Space
 from torchid.numerics import full_float32
@@ -43,21 +43,22 @@ class Tiles(Proposer):
         asking = points if own else Rounded.of(queries, frame, self._dtype)
         if self._mask is not None:
             points.table[:, :n_points, points.n_features].masked_fill_(~self._mask, math.inf)
-        drift = points.drift if own else torch.maximum(points.drift, asking.drift)
+        drift = max(points.drift, asking.drift)
 
         slack = self._space.unrolling_error
         scanner = Scanner(points, asking, self._scan, Products())
         for rows, scores, indices in self._cheapest(scanner, count, needed, drift):
-            floor = points.lowest_distance(
-                scores[..., -1:].to(points.norms.dtype), asking.norms[:, rows], drift
-            )
-            yield Proposal(rows, indices[..., :-1], floor.div_(frame.scale).sub_(slack).clamp_min_(0)[..., 0])
+            floor = points.lowest_distance(scores[..., -1:], asking.norms[:, rows], drift) * frame.unit
+            yield Proposal(rows, indices[..., :-1], (floor - slack if slack else floor)[..., 0])
 
-    def _cheapest(self, scanner: Scanner, count: int, needed: int, drift: Tensor) -> Iterator[Tile]:
+    def _cheapest(self, scanner: Scanner, count: int, needed: int, drift: float) -> Iterator[Tile]:
         """Prune if a trial on a few cells shows that it pays; else compare all pairs."""
         (n_clouds, n_points, _), n_queries = scanner.points.norms.shape, scanner.queries.norms.shape[1]
         # Refining also copies each query.
-        row_bytes, device = n_clouds * (8 * count + scanner.points.n_features // 2), drift.device
+        row_bytes, device = (
+            n_clouds * (8 * count + scanner.points.n_features // 2),
+            scanner.points.table.device,
+        )
         if n_clouds == 1 and (n_cells := cell_count(n_points, n_queries, needed, device)):
             pruner = Pruner(scanner, n_cells, needed, drift)
             if pruner.share() < WORTH_PRUNING:

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from torchid.neighbors.backends.rounding import Products
 from torchid.neighbors.backends.scanning import torch_scan
-from torchid.neighbors.backends.screen import Products
 from torchid.neighbors.select import smallest
 
 # These tiles take under 64 KB of shared memory, which every card from compute capability 8.0 has.

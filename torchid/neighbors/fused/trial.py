@@ -7,8 +7,8 @@ import time
 
 import torch
 
+from torchid.neighbors.backends.rounding import Products
 from torchid.neighbors.backends.scanning import Scan, torch_scan
-from torchid.neighbors.backends.screen import Products
 from torchid.neighbors.fused.scan import fused_scan
 
 _LOG = logging.getLogger("torchid.neighbors")

@@ -45,7 +45,7 @@ def blend(cloud: Cloud, k: int, n_rows: int) -> Blend:
         signs = screen(lists)
     signs = merge_near(lists, signs, crowds_only=True)
     weights, mates = torch.ones_like(original, dtype=torch.float64), None
-    if signs.repeats:
+    if signs.suspicion is not None:
         suspect = signs.suspicion > 0
         some = lists.of_clouds(suspect)
         some.complete(WIDTH)

@@ -58,7 +58,7 @@ class _Timeline:
         asked = lists.own(some & (places // stride % (n_rows // _QUERIES).clamp_min(1) == 0))
         rows = flagged_rows(asked)
         indices = lists.cloud.restricted(lists.own(some)).neighbors(2, rows)[1]
-        rows, valid, indices = map(lists.joined, (rows + lists.cloud.offset, asked.gather(1, rows), indices))
+        rows, valid, indices = map(lists.joined, (lists.cloud.numbered(rows), asked.gather(1, rows), indices))
         shares = _counts(self.lags(some, rows, valid, indices), int(n_rows.max())) / valid.sum(1, True)
         lags = torch.arange(shares.shape[1], device=shares.device)
         return shares[:, 1], (shares * ((lags > 0) & (4 * lags <= n_rows))).amax(1)
@@ -124,11 +124,11 @@ def _thin(lists: NeighborLists, time: _Timeline, thinning: Tensor) -> None:
         lists.drop((time.lags(valid, rows, valid, indices)[..., 0] == -1) & marked_clouds[:, None])
 
 
-def merge_frames(lists: NeighborLists, uneven: Tensor) -> bool:
+def merge_frames(lists: NeighborLists, suspicion: Tensor | None) -> bool:
     """Thin frames until they no longer neighbour their successors, if they ever stop doing so.
 
-    Sorted rows and a curve never stop: at a wider stride more of them do, not fewer. Clouds whose spacings
-    are ``uneven`` may be frames that were shuffled. Returns whether some were too short to thin.
+    Sorted rows and a curve never stop: at a wider stride more of them do, not fewer. Clouds under a
+    ``suspicion`` of repeats may be frames that were shuffled. Returns whether some were too short to thin.
     """
     if lists.cloud.size < 2 * _FEWEST_ROWS:
         return False
@@ -136,7 +136,7 @@ def merge_frames(lists: NeighborLists, uneven: Tensor) -> bool:
     n_rows = present.sum(1, keepdim=True)
     adjacent = (time.lags(present, rows, valid, indices).abs() == 1).any(-1).sum(1)
     peak, suspect = adjacent / valid.sum(1), adjacent >= NOTICEABLE * valid.sum(1) + BY_CHANCE
-    if bool((uneven := uneven & ~suspect).any()):
+    if suspicion is not None and bool((uneven := (suspicion > 0) & ~suspect).any()):
         found, walks = _unshuffled(lists.of_clouds(uneven))
         if bool(found.any()):
             chained = torch.zeros_like(uneven)

@@ -25,8 +25,7 @@ class NeighborLists:
 
     def __init__(self, cloud: Cloud, lengths: Tensor, indices: Tensor, sample: Tensor | None = None) -> None:
         self.cloud, self.lengths, self.indices, self.sample = cloud, lengths, indices, sample
-        self.everyone = torch.arange(cloud.points.shape[1], device=cloud.device).expand(len(lengths), -1)
-        self.exact = lengths.shape[-1]
+        self.everyone, self.exact = cloud.everyone, lengths.shape[-1]
 
     def joined(self, values: Tensor) -> Tensor:
         """``(batch, rows, ...)`` values of all ranks."""
@@ -51,7 +50,7 @@ class NeighborLists:
     def current(self, k: int) -> tuple[Tensor, ...]:
         """The listed rows, which of them are not masked, and their ``k`` lengths and indices."""
         self.refresh(k)
-        values = self.rows + self.cloud.offset, self.cloud.present(self.rows)
+        values = self.cloud.numbered(self.rows), self.cloud.present(self.rows)
         return tuple(map(self.joined, (*values, self.lengths[..., :k], self.indices[..., :k])))
 
     def complete(self, k: int, spare: int = 0) -> None:
@@ -92,7 +91,7 @@ class NeighborLists:
     def leave_out(self, rows: Tensor) -> None:
         """Take these rows out of one cloud's sample."""
         assert self.sample is not None
-        stay = ~torch.isin(self.sample[0] + self.cloud.offset, rows)
+        stay = ~torch.isin(self.cloud.numbered(self.sample[0]), rows)
         self.sample, self.lengths, self.indices = (
             x[:, stay] for x in (self.sample, self.lengths, self.indices)
         )

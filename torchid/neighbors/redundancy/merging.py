@@ -19,20 +19,20 @@ _AFFORDABLE, _HARMLESS_SHARE = 16, 0.05
 
 def without_identical(cloud: Cloud, always: bool = False) -> tuple[Cloud, Tensor]:
     """Mask the exact copies within each rank if they may slow a search. Also returns each row's original."""
-    own = torch.arange(cloud.points.shape[1], device=cloud.device).expand(len(cloud.points), -1)
+    own = cloud.everyone
     if not (always or any(gather_objects(worth_hashing(cloud.points), cloud.group))):
-        return cloud, own + cloud.offset
+        return cloud, cloud.numbered(own)
     original = identical_rows(cloud.points, cloud.mask)[0].to(cloud.device) if own.numel() else own
     if bool(all_reduce_sum((original != own).sum(), cloud.group)):
         cloud = cloud.restricted(cloud.present(own) & (original == own))
-    return cloud, original + cloud.offset
+    return cloud, cloud.numbered(original)
 
 
 def representatives(cloud: Cloud, original: Tensor, given: Tensor | None) -> Tensor:
     """``(batch, points)`` a ``given`` row's ``original``, or the point nearest to that if it was merged."""
     if cloud.mask is None:
         return original
-    own = torch.arange(cloud.points.shape[1], device=cloud.device).expand_as(original) + cloud.offset
+    own = cloud.numbered(cloud.everyone)
     merged = ~cloud.mask & (original == own)
     merged = merged if given is None else merged & given
     lost = flagged_rows(merged)
@@ -67,13 +67,14 @@ def merge_near(lists: NeighborLists, signs: Signs, crowds_only: bool = False) ->
     while True:
         radius = crowd_radius(lists, signs.tightest) if signs.crowds else None
         radius = radius if radius is not None and bool(radius.any()) else None
-        if radius is None and (crowds_only or not signs.repeats):
+        if radius is None and (crowds_only or signs.suspicion is None):
             return signs
         if not crowds_only and _harmless(lists, 0 if radius is None else radius):
             return signs
         if radius is not None:
             dropped = _later_within(lists, radius[..., None])
         else:
+            assert signs.suspicion is not None
             suspect = signs.suspicion > 0
             some, dropped = lists.of_clouds(suspect), torch.zeros_like(lists.present())
             some.complete(WIDTH, WIDTH // 2)

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 
 from tests.neighbors.truth import all_distances, array, curved
 from torchid.neighbors.backends.cells import Cells
-from torchid.neighbors.backends.screen import Frame, Products, Rounded
+from torchid.neighbors.backends.rounding import Frame, Products, Rounded
 from torchid.neighbors.select import smallest
 
 
@@ -26,7 +26,7 @@ def test_no_pair_is_nearer_than_its_floor(dtype, device, seed, n_features, sprea
     frame = Frame.around(points, points, None)
     rounded = Rounded.of(points, frame, dtype)
     scores = Products()(rounded.facing(rounded.table), rounded.table).to(rounded.norms.dtype)
-    floors = array(rounded.lowest_distance(scores, rounded.norms, rounded.drift) / frame.scale)[0]
+    floors = array(rounded.lowest_distance(scores, rounded.norms, rounded.drift) * frame.unit)[0]
     truth = all_distances(X, X)
     assert (floors <= truth).all()
     assert floors.max() > 0.97 * truth.max()

@@ -9,50 +9,48 @@ from torch import Tensor
 from torchid.memory import chunks
 from torchid.numerics import median
 
-# Rounded points have norms below this, so that their squares stay inside float16.
+# Placed points have norms below this, so that their squares stay inside float16.
 _MAX_NORM = 128.0
-_NORM_PIECES = 3
 _ALIGNMENT = 8
 _CENTRE_SAMPLE = 64
 
 
 @dataclass(frozen=True)
 class Frame:
-    """The origin ``(batch, 1, features)`` and the scale ``(batch, 1, 1)`` under which points are rounded."""
+    """The origin ``(batch, 1, features)`` and the unit ``(batch, 1, 1)`` in which points are rounded."""
 
     origin: Tensor
-    scale: Tensor
+    unit: Tensor
 
     @classmethod
     def around(cls, points: Tensor, queries: Tensor, mask: Tensor | None) -> "Frame":
         """A frame centred on the points, in which they and the queries fit."""
+        low, high = points.amin(1, keepdim=True), points.amax(1, keepdim=True)
+        if queries is not points:
+            low, high = (
+                low.minimum(queries.amin(1, keepdim=True)),
+                high.maximum(queries.amax(1, keepdim=True)),
+            )
+        # A median, because a far outlier would drag a mean, and with it every point's precision, away.
         step = max(1, points.shape[1] // _CENTRE_SAMPLE, min(points.shape[1] // 5, 64))
         sample = points[:, ::step]
         if mask is not None:
             # Masked rows go to either end in turn.
             present = mask[:, ::step, None]
-            sample = sample.where(present, ((~present).cumsum(1) % 2 - 0.5) * math.inf)
-        # A median, because a far outlier would drag a mean, and with it every point's precision, away.
-        origin = median(sample, 1).nan_to_num(posinf=0.0, neginf=0.0)
-        reach = _reach(points, origin)
-        if queries is not points:
-            reach = torch.maximum(reach, _reach(queries, origin))
-        power = (_MAX_NORM / reach).log2().floor().clamp(max=math.log2(torch.finfo(points.dtype).max) - 2)
-        return cls(origin, power.exp2().to(points.dtype))
+            sample = sample.where(present, low.where((~present).cumsum(1) % 2 == 0, high))
+        diagonal = torch.linalg.vector_norm(high - low, dim=-1, keepdim=True, dtype=torch.float64)
+        unit = points.new_empty(diagonal.shape)
+        torch.add(diagonal / _MAX_NORM, torch.finfo(points.dtype).tiny, out=unit)
+        return cls(median(sample, 1), unit)
 
     def place(self, points: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The points' coordinates in this frame. Centring and the cast each round once."""
-        return (points - self.origin.to(torch.promote_types(points.dtype, dtype))).mul_(self.scale).to(dtype)
-
-
-def _reach(points: Tensor, origin: Tensor) -> Tensor:
-    corner = torch.maximum(points.amax(1, keepdim=True) - origin, origin - points.amin(1, keepdim=True))
-    return torch.linalg.vector_norm(corner, dim=-1, keepdim=True, dtype=torch.float64)
+        """The points' coordinates in this frame. Centring, scaling and the cast each round once."""
+        return (points - self.origin.to(torch.promote_types(points.dtype, dtype))).div_(self.unit).to(dtype)
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Points rounded to a cheap dtype, laid out as ``[x, pieces of |x|^2, ones]``.
+    """Points rounded to a cheap dtype, laid out as ``[x, |x|^2 in two pieces, 1, 1]``.
 
     ``table`` is ``(batch, points, columns)``, and ``norms`` holds the ``(batch, points, 1)`` norms of the
     rounded points. Rounding moved no point by more than ``drift * norm + underflow``.
@@ -60,7 +58,7 @@ class Rounded:
 
     table: Tensor
     norms: Tensor
-    drift: Tensor
+    drift: float
     n_features: int
 
     @classmethod
@@ -68,44 +66,36 @@ class Rounded:
         """Round ``(batch, points, features)``, and add rows that are infinitely far from everything."""
         n_clouds, n_points, n_features = points.shape
         wide = torch.promote_types(dtype, torch.float32)
-        width = -(-(n_features + 2 * _NORM_PIECES) // _ALIGNMENT) * _ALIGNMENT
-        table = points.new_empty(n_clouds, n_points + spare_rows, width, dtype=dtype)
-        table[:, :, n_features:] = 0
-        table[:, n_points:, :n_features] = 0
-        norms = points.new_empty(n_clouds, n_points, 1, dtype=wide)
-        drift = torch.full_like(norms[:, :1], 2 * torch.finfo(wide).eps)
-        moved = torch.zeros_like(norms)
+        width = -(-(n_features + 4) // _ALIGNMENT) * _ALIGNMENT
+        table = points.new_zeros(n_clouds, n_points + spare_rows, width, dtype=dtype)
+        x, first, second = table[:, :n_points, : n_features + 2].split([n_features, 1, 1], -1)
+        # The worst case is twice what rounding usually does, and bfloat16 has no digit to spare.
+        measured = dtype == torch.bfloat16
+        drift = 0.0 if measured else torch.finfo(dtype).eps / 2
         for rows in chunks(n_points, 12 * n_clouds * n_features, points.device):
-            exact = frame.place(points[:, rows], wide)
-            table[:, rows, :n_features] = exact
-            rounded = table[:, rows, :n_features].to(wide)
-            norms[:, rows] = torch.linalg.vector_norm(rounded, dim=-1, keepdim=True)
-            if dtype != wide:
-                moved[:, rows] = torch.linalg.vector_norm(exact.sub_(rounded), dim=-1, keepdim=True)
-        rest = norms.square()
-        for piece in range(n_features, n_features + (1 if dtype == wide else _NORM_PIECES)):
-            table[:, :n_points, piece : piece + 1] = rest
-            rest = rest - table[:, :n_points, piece : piece + 1]
-        table[:, n_points:, n_features] = math.inf
-        table[:, :, n_features + _NORM_PIECES : n_features + 2 * _NORM_PIECES] = 1
-        if dtype != wide:
-            underflow = _underflow(dtype, n_features)
-            drift += 1.01 * ((moved - underflow) / (norms + underflow)).amax(1, keepdim=True).clamp_min(0)
-        return cls(table, norms, drift, n_features)
+            x[:, rows] = exact = frame.place(points[:, rows], wide)
+            if measured:
+                moved = (exact - x[:, rows]).norm(dim=-1) / exact.norm(dim=-1)
+                drift = max(drift, float(moved.nan_to_num_(0.0, 0.0).max()))
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide)
+        torch.sub(squares := norms.square(), first.copy_(squares), out=second)
+        table[:, n_points:, n_features].fill_(math.inf)
+        table[:, :, n_features + 2 : n_features + 4].fill_(1)
+        return cls(table, norms, 1.01 * drift + 2 * torch.finfo(wide).eps, n_features)
 
     def facing(self, rows: Tensor) -> Tensor:
-        """Rows of a table as ``[-2 x, ones, pieces]``: their product with a table is a squared distance."""
-        x, pieces, ones, padding = rows.tensor_split(
-            [self.n_features + step * _NORM_PIECES for step in range(3)], -1
-        )
+        """Rows of a table as ``[-2 x, 1, 1, pieces]``: their product with a table is a squared distance."""
+        x, pieces, ones, padding = rows.tensor_split([self.n_features + at for at in (0, 2, 4)], -1)
         return torch.cat([-2 * x, ones, pieces, padding], -1)
 
     @property
     def sum_error(self) -> float:
         """A product of x and y is off by at most ``sum_error * (|x| + |y|)^2`` before it is stored."""
         # Twice the textbook bound: it also covers the norms' own sums, and tensor cores, which truncate.
-        eps = torch.finfo(self.norms.dtype).eps
-        return (self.table.shape[-1] + 4) * eps * (1.0 if self.table.is_cpu else 1.5)
+        sums = (
+            (self.table.shape[-1] + 4) * torch.finfo(self.norms.dtype).eps * (1 if self.table.is_cpu else 1.5)
+        )
+        return sums + torch.finfo(self.table.dtype).eps ** 2 / 4
 
     @property
     def store_error(self) -> float:
@@ -115,29 +105,27 @@ class Rounded:
     @property
     def underflow(self) -> float:
         """The absolute error, of a point or a squared norm, from values too small for the dtype."""
-        return _underflow(self.table.dtype, self.n_features)
+        info = torch.finfo(self.table.dtype)
+        step = info.tiny * info.eps if self.table.dtype == torch.float16 else math.sqrt(info.tiny)
+        return step * math.sqrt(self.n_features)
 
-    def lowest_distance(self, scores: Tensor, norms: Tensor, drift: Tensor) -> Tensor:
+    def lowest_distance(self, scores: Tensor, norms: Tensor, drift: float) -> Tensor:
         """No point that scores ``scores`` or more with a query of norm ``norms`` is nearer than this.
 
-        A nearer point has a norm of at most the query's plus sqrt(score), which bounds both errors.
+        A point at a distance r has a norm of at most n + r, for n the query's. So its score errs by at most
+        ``sum_error * (6 n^2 + 3 r^2)``, and rounding moved the two by at most ``drift * (2 n + r)``.
         """
-        scores = scores.clamp(0, (4 * _MAX_NORM) ** 2)
-        span = 1.02 * (2 * norms + scores.sqrt())
-        squared = scores * (1 - self.store_error) - self.sum_error * span.square() - 2 * self.underflow
-        return squared.clamp_min(0).sqrt() - drift * span - 4 * self.underflow
+        # The terms in u = underflow also cover a move by 4 u, since (r - 4 u)^2 >= (1 - 16 u) r^2 - u.
+        gain = 1 + 1.01 * self.store_error + 3.1 * self.sum_error + 17 * self.underflow
+        squared = torch.addcmul(scores, norms, norms, value=-6.2 * self.sum_error).sub_(3.1 * self.underflow)
+        slope = (1 - drift) / math.sqrt(gain)
+        return squared.clamp_(0, (4 * _MAX_NORM) ** 2).sqrt_().mul_(slope).sub_(norms, alpha=2 * drift)
 
-    def covering_score(self, scores: Tensor, norms: Tensor, drift: Tensor) -> Tensor:
+    def covering_score(self, scores: Tensor, norms: Tensor, drift: float) -> Tensor:
         """A score whose `lowest_distance` exceeds the true distance of any point that scores ``scores``."""
         root = scores.clamp_min(0).sqrt()
         gap = root - self.lowest_distance(scores, norms, drift)
         return (1.001 * root + 2.1 * gap).square()
-
-
-def _underflow(dtype: torch.dtype, n_features: int) -> float:
-    info = torch.finfo(dtype)
-    step = info.tiny * info.eps if dtype == torch.float16 else math.sqrt(info.tiny)
-    return step * math.sqrt(n_features)
 
 
 def _sums_halves_in_float32() -> bool:
