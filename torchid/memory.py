@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -116,6 +117,11 @@ def chunks(n_rows: int, row_bytes: int, device: torch.device, least: int = 1) ->
     """Slices that cover ``range(n_rows)``, each of at most `chunk_rows` rows."""
     step = chunk_rows(row_bytes, device, least)
     return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor from NumPy, which asks for huge pages: they fault in several times faster."""
+    return torch.from_numpy(np.empty((*shape, dtype.itemsize), np.uint8)).view(dtype).view(shape)
 
 
 def check_memory(n_bytes: int, what: str, device: torch.device) -> None:

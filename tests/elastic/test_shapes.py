@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
 from scipy.stats import spearmanr
-from sklearn.datasets import load_wine
+from sklearn.datasets import load_diabetes, load_digits, load_wine
 
 import torchid
 from benchmarks.trajectory_shapes import simulate
@@ -83,6 +83,13 @@ def test_a_blob_is_no_trajectory(n_features):
     assert (tree.shape_, len(tree.forks_), tree.support_.tolist()) == ("none", 0, [0])
     assert "no trajectory" in tree.notes_[0]
     assert np.isfinite(tree.pseudotime(X)).all()
+
+
+@pytest.mark.parametrize("load", [load_digits, load_diabetes])
+def test_a_graph_that_leaves_much_of_a_table_unexplained_is_no_trajectory(load):
+    X = load().data
+    for rows in (X, X[np.random.default_rng(0).random(len(X)) > 0.1]):
+        assert PrincipalGraph().fit(rows).shape_ == "none"
 
 
 def test_clusters_in_no_order_are_no_trajectory():

@@ -26,6 +26,7 @@ def backend(request, device, monkeypatch):
 
         monkeypatch.setattr(chain, "_COMPILED_JOB", 0)
         monkeypatch.setattr(chain, "_FEWEST_QUERIES", 0)
+        monkeypatch.setattr(chain, "_FEWEST_POINTS", 0)
         monkeypatch.setattr(chain, "_NEIGHBOR_PAIRS", 0)
         monkeypatch.setattr(compiled, "_FEW_FEATURES", 8 * (name == "compiled tree"))
         monkeypatch.setattr(compiled, "_WIDEST_TREE", 10**6 if name == "compiled tree" else 8)

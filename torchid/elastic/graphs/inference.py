@@ -11,8 +11,8 @@ from torchid.elastic.data import Rows
 from torchid.elastic.graphs.topology import layout
 from torchid.elastic.graphs.topology.gaps import find_bridges
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, squared_distances
-from torchid.elastic.graphs.topology.outline import Outline
-from torchid.elastic.graphs.topology.vote import NO_SHAPE, vote
+from torchid.elastic.graphs.topology.outline import NO_SHAPE, Outline
+from torchid.elastic.graphs.topology.vote import vote
 from torchid.elastic.summary import fill_gaps
 
 MAX_CELLS = 2000
@@ -69,9 +69,8 @@ class DataShape:
         outline = layout.merge_close_forks(self.outline)
         if not n_pieces:
             notes.append(
-                "The data form no trajectory: they are one blob, or clusters in no order. The graph "
-                "is "
-                "only a curve along their first principal axis."
+                "The data form no trajectory: they are one blob, or clusters in no order. The graph is only "
+                "a curve along their first principal axis."
             )
         if as_tree and (n_pieces > 1 or n_loops):
             outline = layout.as_one_tree(outline)

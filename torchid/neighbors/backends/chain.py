@@ -22,9 +22,10 @@ BACKENDS = ("auto", "faiss", "kdtree", "torch")
 # plain product is done before rounded tables are set up. The second takes torch about a tenth of a second:
 # smaller jobs never load the compiled kernels.
 _SMALL_JOB, _COMPILED_JOB = 2e8, 4e9
-# The kernels prepare every point, which few queries don't repay. They also measure and sort several points
-# for each neighbour, which costs as much as this many pairs with this many more features.
-_FEWEST_QUERIES, _MOST_NEIGHBORS = 256, 512
+# The kernels prepare every point, which few queries don't repay; beside one plain product, nor do few points.
+# They also measure and sort several points for each neighbour, which costs as much as this many pairs with
+# this many more features.
+_FEWEST_QUERIES, _FEWEST_POINTS, _MOST_NEIGHBORS = 256, 2500, 512
 _NEIGHBOR_PAIRS, _NEIGHBOR_FEATURES = 40, 200
 # Up to this many points, pruning by cells can't repay setting up tiles.
 _UNPRUNED_POINTS = 10_000
@@ -77,6 +78,7 @@ def backend_chain(
         if few := "tree" in built or _few_features(points, n_queries, k, space):
             chain = [tree]
         large = work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
+        large &= n_points >= _FEWEST_POINTS or not space.is_flat
         spares = (n_features > 8) + n_features // 1000
         listing = n_queries * (k + spares) * _NEIGHBOR_PAIRS * (n_features + _NEIGHBOR_FEATURES)
         repaid = "compiled" in built or (large and (few or work > listing))

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks
+from torchid.memory import budget, chunks, empty_on_host
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.select import smallest, smallest_coarsely
 from torchid.numerics import full_float32
 
 _CENTRE_SAMPLE = 16
+# From this many features a product costs more than storing it twice, and bands of so many rows are quick.
+_WIDE, _BAND = 192, 256
 
 
 class Gram(Proposer):
@@ -37,12 +40,22 @@ class Gram(Proposer):
     def __str__(self) -> str:
         return f"one plain product in {self._dtype}"
 
+    @cached_property
+    def _own_scores(self) -> Tensor:
+        """All the points' scores, kept for a wider search. Each product serves both of its points."""
+        centred, squares = self._centred, self._squares
+        scores = empty_on_host((*centred.shape[:2], centred.shape[1]), centred.dtype)
+        for start in range(0, centred.shape[1], _BAND):
+            rows, rest = slice(start, start + _BAND), slice(start, None)
+            band = _scores(centred[:, rows], squares[:, rows], centred[:, rest], squares[:, rest])
+            scores[:, rows, rest], scores[:, rest, rows] = band, band.mT
+        return scores
+
     def propose(self, queries: Tensor, count: int, needed: int) -> Iterator[Proposal]:
-        centred, across = self._centred, self._squares.mT
-        n_clouds, n_points, n_features = centred.shape
-        asking, squares = (centred, self._squares) if queries is self._points else self._place(queries)
-        if self._mask is not None:
-            across = across.masked_fill(~self._mask[:, None], math.inf)
+        (n_clouds, n_points, n_features), own = self._centred.shape, queries is self._points
+        asking, squares = (self._centred, self._squares) if own else self._place(queries)
+        kept = own and n_features >= _WIDE and n_points > _BAND
+        kept = kept and 16 * n_clouds * n_points**2 <= budget(queries.device)
         # A score is off by at most error (|x| + |y|)^2, twice the textbook bound, which also covers the
         # centring. For a point nearer than sqrt(score), that is below error (8 |x|^2 + 2 score).
         limits = torch.finfo(self._dtype)
@@ -51,7 +64,16 @@ class Gram(Proposer):
         slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
         select = smallest_coarsely if self._dtype == torch.float32 else smallest
         for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device, least=128):
-            scores = (squares[:, rows] + across).baddbmm_(asking[:, rows], centred.mT, alpha=-2)
+            if kept:
+                scores = self._own_scores[:, rows].clone()
+            else:
+                scores = _scores(asking[:, rows], squares[:, rows], self._centred, self._squares)
+            if self._mask is not None:
+                scores.masked_fill_(~self._mask[:, None], math.inf)
             scores, indices = select(scores, count)
             floor = slack[:, rows, 0].add(scores[..., -1].clamp_max(limits.max / 16), alpha=1 - 2 * error)
             yield Proposal(rows, indices[..., :-1], floor.clamp_min_(0).sqrt_())
+
+
+def _scores(rows: Tensor, row_squares: Tensor, columns: Tensor, column_squares: Tensor) -> Tensor:
+    return (row_squares + column_squares.mT).baddbmm_(rows, columns.mT, alpha=-2)

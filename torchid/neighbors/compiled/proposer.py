@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks
+from torchid.memory import chunks, empty_on_host
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.compiled.projection import EPS, Projected, plan_screen
 from torchid.neighbors.compiled.searches import BoxTree, IntegerScan, leaf_order
@@ -46,8 +45,7 @@ class Compiled(Proposer):
         return str(self._search)
 
     def _place(self, rows: Tensor) -> Tensor:
-        # NumPy asks for huge pages, which fault in several times faster.
-        placed = torch.from_numpy(np.empty(rows.shape, np.float32))
+        placed = empty_on_host(rows.shape, torch.float32)
         for part in chunks(len(rows), 8 * rows.shape[1], rows.device):
             torch.add(self._shift, rows[part], alpha=self._scale, out=placed[part])
         return placed

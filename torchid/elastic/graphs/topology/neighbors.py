@@ -124,14 +124,13 @@ class NeighborGraph:
         )
         # Noise lengthens every link alike. Between the means of neighbourhoods it has mostly cancelled.
         means = near @ points / near.sum(1)[:, None]
-        member = _bits(size)
-        member[tails, heads] = True
-        once = (tails < heads) | ~member[heads, tails]
+        member = _Sets(size)
+        member.add(tails, heads)
+        once = (tails < heads) | ~member.holds(heads, tails)
         pairs = np.column_stack([np.sort([tails[once], heads[once]], 0), *_joining_links(near, means)])
         pairs = pairs[:, np.unique([size, 1] @ pairs, return_index=True)[1]]
-        (a, b), bits = pairs, np.packbits(member, 1).view(np.uint64)
-        mutual = member[a, b] & member[b, a]
-        strong = mutual & (2 * np.bitwise_count(bits[a] & bits[b]).sum(1) > k)
+        mutual = member.holds(*pairs) & member.holds(*pairs[::-1])
+        strong = mutual & (2 * np.bitwise_count(_shared(member.words, pairs).view(np.uint64)).sum(0) > k)
         # Means are the better guide along a strong link, but a cell between two arms drags its mean across.
         direct, spans = _spans(points, pairs), _spans(means, pairs)
         kept = _without_loops(pairs, direct + 2 * np.where(strong, spans, direct), strong, size)
@@ -147,9 +146,33 @@ class NeighborGraph:
         return replace(self, lengths=self.lengths[inside][:, inside], **sliced)
 
 
-def _bits(size: int) -> np.ndarray:
-    """A boolean identity matrix whose rows pack into whole words, so that sets meet in a few operations."""
-    return np.eye(size, -(-size // 64) * 64, dtype=bool)
+class _Sets:
+    """For each cell a set of cells, at first itself, as ``(words, cells)`` bits that meet in few operations."""
+
+    def __init__(self, size: int) -> None:
+        self.words = np.zeros((-(-size // 64), size), np.int64)
+        self.add(np.arange(size), np.arange(size))
+
+    def add(self, cells: np.ndarray, members: np.ndarray) -> None:
+        places = (members >> 6) * self.words.shape[1] + cells
+        np.bitwise_or.at(self.words.reshape(-1), places, np.int64(1) << (members & 63))
+
+    def holds(self, cells: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return (self.words.take((members >> 6) * self.words.shape[1] + cells) >> (members & 63) & 1) > 0
+
+    def members(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the ``(2, links)`` that are held, each cell's other ends in turn, and where each cell's begin."""
+        tails, heads = np.hstack([held := pairs[:, self.holds(*pairs)], held[::-1]])
+        counts = np.bincount(tails)
+        return heads[tails.astype(np.uint16).argsort(kind="stable")], counts.cumsum() - counts
+
+
+def _shared(words: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    return words.take(pairs[0], 1) & words.take(pairs[1], 1)
+
+
+def _meet(words: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    return np.bitwise_or.reduce(_shared(words, pairs)) != 0
 
 
 def _spans(points: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -178,21 +201,23 @@ def _without_loops(pairs: np.ndarray, spans: np.ndarray, strong: np.ndarray, siz
     """
     # Unlike an array, a matrix narrows its indices to the 32 bits that older SciPy needs here.
     tree = minimum_spanning_tree(scipy.sparse.csr_matrix((spans, tuple(pairs)), (size, size)))
-    (a, b), (tails, heads), linked = tree.nonzero(), pairs, _bits(size)
+    (a, b), linked, left = tree.nonzero(), _Sets(size), np.arange(len(spans))
     while len(a):
-        linked[a, b] = linked[b, a] = True
-        left = ~linked[tails, heads]
-        tails, heads, strong = tails[left], heads[left], strong[left]
-        near = np.packbits(linked, 1).view(np.uint64)
-        closes = (near[tails] & near[heads]).any(1)
-        kept = None
+        linked.add(a, b)
+        linked.add(b, a)
+        changed = np.zeros(size, dtype=bool)
+        changed[a] = changed[b] = True
+        left = left[~linked.holds(*pairs[:, left])]
+        # Only a new link can have made a triangle.
+        closing = left[changed[pairs[:, left]].any(0)]
+        closing, near, kept = closing[_meet(linked.words, pairs[:, closing])], linked.words, None
         # Two balls of this radius meet if their centres are twice as many links apart.
         for radius in range(2, _ROUND_STRONG // 2 + 1):
-            allowed = strong | (2 * radius <= _ROUND_WEAK)
-            if closes.any() or not allowed.any():
+            allowed = left[strong[left] | (2 * radius <= _ROUND_WEAK)]
+            if len(closing) or not len(allowed):
                 break
-            kept = adjacency(pairs[:, linked[tuple(pairs)]].T, size) if kept is None else kept
-            near = near | np.bitwise_or.reduceat(near[kept.indices], kept.indptr[:-1])
-            closes = (near[tails] & near[heads]).any(1) & allowed
-        a, b = tails[closes], heads[closes]
-    return linked[tuple(pairs)]
+            kept = linked.members(pairs) if kept is None else kept
+            near = near | np.bitwise_or.reduceat(near.take(kept[0], 1), kept[1], 1)
+            closing = allowed[_meet(near, pairs[:, allowed])]
+        a, b = pairs[:, closing]
+    return linked.holds(*pairs)

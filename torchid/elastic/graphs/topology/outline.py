@@ -10,9 +10,14 @@ from torchid.elastic.graphs.structure import adjacency, branches, degrees
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, squared_distances
 from torchid.numerics import inlier_mask
 
-# Rows are a trajectory if they spread this many times as far along it as across it. Half of that is enough if
+NO_SHAPE, LINE = (0, 0, 0), (1, 0, 2)
+"""Numbers of pieces, loops and ends."""
+# A trajectory leaves at most this share of the variance that neighbours predict. Those of cells leave up to a
+# quarter; a tree through the digits, or a line through a table of patients, leaves over 0.4.
+_UNEXPLAINED = 1 / 3
+# Rows are a line if they spread this many times as far along it as across it. Half of that is enough if
 # they are spread more evenly than a Gaussian's, whose kurtosis less squared skewness is 3 (1.8 if uniform).
-ELONGATION, _FLAT = 3.0, 2.4
+_ELONGATION, _FLAT = 3.0, 2.4
 
 
 class Outline:
@@ -109,10 +114,19 @@ class Outline:
         """The cells' largest standard deviation across the outline."""
         return self.spreads()[1]
 
-    def is_trajectory(self, inside: np.ndarray | slice = slice(None)) -> bool:
-        """Whether some cells are drawn out along the outline, and no mere clump."""
-        length, width, flatness = self.spreads(inside)
-        return length > ELONGATION * width / (2 if flatness < _FLAT else 1)
+    def is_trajectory(self) -> bool:
+        """Whether the cells follow the outline, and are no mere clump or clusters that it winds through."""
+        (edge, position), points, weights = self.places, self.cells.points, self.cells.weights
+        first, second = self.points[self.edges[edge].T]
+        left = np.square(points - first - position[:, None] * (second - first)).sum(1)
+        weights = weights * inlier_mask(torch.from_numpy(left).sqrt()).numpy()
+        if weights @ left > _UNEXPLAINED * weights @ np.square(points).sum(1):
+            return False
+        if self.counts != LINE:
+            return True
+        # Any blob has two cells that are farthest apart, and so a line.
+        length, width, flatness = self.spreads()
+        return length > _ELONGATION * width / (2 if flatness < _FLAT else 1)
 
     def alignment(self, node: int, target: np.ndarray) -> float:
         """The cosine between the way to a point and the way that the outline came, over as long a stretch."""

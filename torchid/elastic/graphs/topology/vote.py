@@ -10,10 +10,9 @@ from scipy.spatial.distance import cdist
 from torchid.elastic.graphs.topology.ends import trace_tree
 from torchid.elastic.graphs.topology.gaps import close_loops, without_stubs
 from torchid.elastic.graphs.topology.neighbors import DenoisedCells, NeighborGraph, squared_distances
-from torchid.elastic.graphs.topology.outline import Outline
+from torchid.elastic.graphs.topology.outline import LINE, NO_SHAPE, Outline
 from torchid.elastic.graphs.topology.pieces import find_pieces
 
-NO_SHAPE, LINE = (0, 0, 0), (1, 0, 2)
 # Subsamples leave out a tenth of the cells, and more where that would only cost time.
 _SUBSAMPLE_SHARE, _SUBSAMPLE_CELLS = 0.9, 1200
 # The vote ends when one answer is this far ahead, or after so many subsamples.
@@ -46,9 +45,7 @@ class Finding:
             edges = np.concatenate([tree.edges + start for tree, start in zip(trees, starts, strict=False)])
             forest = Outline(cells, np.concatenate([tree.nodes for tree in trees]), edges)
             outline = without_stubs(close_loops(forest, graph.k / len(chosen)))
-        # Any blob has two cells that are farthest apart, and so a line.
-        is_blob = outline.counts == LINE and not outline.smoothed().smoothed().is_trajectory()
-        return cls(outline, NO_SHAPE if is_blob else outline.counts)
+        return cls(outline, outline.counts if outline.smoothed().smoothed().is_trajectory() else NO_SHAPE)
 
     def has_branches_of(self, other: Outline) -> np.ndarray:
         """Which of another outline's branches this one has too.
