@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from torchid.numerics import take_rows
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 # Sums of masses miss a whole number by less than this.
 _ROUNDING = 1e-6
+# Blended lists have no fixed shape that a compiled graph could save. They live as long as the indices that
+# were returned in their place, and are found again if those have been moved, as offloading does.
+_BLENDS: WeakKeyDictionary[torch.UntypedStorage, Blend] = WeakKeyDictionary()
 
 
 @torch.library.custom_op("torchid::distinct_distances", mutates_args=(), tags=_TAGS)
@@ -47,7 +51,8 @@ def distinct_distances(
         covered = units.cumsum(-1) <= found.masses.sum(-1, keepdim=True) + _ROUNDING
         nearest = (distances / found.masses).amin(-1)
         logs = rebin(distances.double().log().nan_to_num(posinf=0.0), found.masses, units)
-        distances, indices = logs.exp().where(covered, math.inf), torch.full_like(indices[..., :k], -1)
+        distances, indices = logs.exp().where(covered, math.inf), indices.new_full(logs.shape, -1)
+        _BLENDS[indices.untyped_storage()] = found
     distances, weights, nearest = (
         x.to(points.dtype).contiguous() for x in (distances, found.weights, nearest)
     )
@@ -92,9 +97,9 @@ def _gradient(
 ) -> Tensor:
     """The gradient of the queries, or of the points if there are none."""
     if int(indices[0, 0, 0]) < 0:
-        # The wider lists have no fixed shape that a compiled graph could save, so they are found again.
         of_logs = (gradient * distances).where(distances.isfinite(), 0).double()
-        distances, indices, masses, *_ = blend(_cloud(points, mask), *distances.shape[:0:-1])
+        found = _BLENDS.get(indices.untyped_storage()) or blend(_cloud(points, mask), *distances.shape[:0:-1])
+        distances, indices, masses, *_ = found
         assert masses is not None
         gradient = rebin(of_logs, torch.ones_like(of_logs), masses).to(points.dtype) / distances
     pulls = _pulls(gradient, points, queries, distances, indices)

@@ -2,10 +2,12 @@
 
 from torchid.numerics.outliers import BULK_SHARE, inlier_mask, outlier_radius, weighted_quantile
 from torchid.numerics.pca import (
+    LONG_PRODUCT,
     PrincipalComponents,
     centred,
     covariance_spectrum,
     eigenvalues,
+    gram,
     leading_axes,
     smaller_gram,
     sparse_gram,
@@ -14,6 +16,7 @@ from torchid.numerics.tensors import as_words, flagged_rows, full_float32, media
 
 __all__ = [
     "BULK_SHARE",
+    "LONG_PRODUCT",
     "PrincipalComponents",
     "as_words",
     "centred",
@@ -21,6 +24,7 @@ __all__ = [
     "eigenvalues",
     "flagged_rows",
     "full_float32",
+    "gram",
     "inlier_mask",
     "leading_axes",
     "median",

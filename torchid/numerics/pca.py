@@ -6,7 +6,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from torchid.memory import check_memory, chunks
+from torchid.memory import check_memory, chunks, empty_on_host
 from torchid.numerics.tensors import median
 from torchid.sparse import SparseRows
 
@@ -18,6 +18,10 @@ _PASSES, _SPARE_AXES = 10, 5
 _DENSE_FEATURES = 400
 # In a float64 Gram matrix, eigenvalues this far below the largest are rounding error.
 _ROUNDING = 1e-14
+LONG_PRODUCT = 192
+"""From this many terms, a product costs the CPU more than storing it twice."""
+# Bands of fewer rows than half the first multiply slowly, and those of more than the second save less.
+_FEWEST_HALVED, _BAND = 96, 256
 
 
 def eigenvalues(matrices: Tensor) -> Tensor:
@@ -26,15 +30,28 @@ def eigenvalues(matrices: Tensor) -> Tensor:
     return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).view(matrices.shape[:-1]).flip(-1)
 
 
+def gram(rows: Tensor) -> Tensor:
+    """``rows @ rows.mT``, which autocast leaves alone. On the CPU each long product serves both its rows."""
+    *batch, n_rows, n_columns = rows.shape
+    if not rows.is_cpu or n_rows < _FEWEST_HALVED or n_columns < LONG_PRODUCT:
+        return torch.matmul(rows, rows.mT, out=rows.new_empty(*batch, n_rows, n_rows))
+    products, step = empty_on_host((*batch, n_rows, n_rows), rows.dtype), min(_BAND, -(-n_rows // 2))
+    for start in range(0, n_rows, step):
+        band, rest = slice(start, start + step), slice(start, None)
+        part = torch.matmul(rows[..., band, :], rows[..., rest, :].mT, out=rows.new_empty(0))
+        products[..., band, rest], products[..., rest, band] = part, part.mT
+    return products
+
+
 def smaller_gram(rows: Tensor) -> Tensor:
     """The inner products of the columns or of the rows, whichever are fewer. Their eigenvalues agree."""
-    return rows.mT @ rows if rows.shape[-1] < rows.shape[-2] else rows @ rows.mT
+    return gram(rows.mT if rows.shape[-1] < rows.shape[-2] else rows)
 
 
-def centred(gram: Tensor) -> Tensor:
+def centred(products: Tensor) -> Tensor:
     """The ``(..., k, k)`` inner products of the same vectors less their mean."""
-    means = gram.mean(-1, keepdim=True)
-    return (gram - means).sub_(means.mT - means.mean(-2, keepdim=True))
+    means = products.mean(-1, keepdim=True)
+    return (products - means).sub_(means.mT - means.mean(-2, keepdim=True))
 
 
 def sparse_gram(rows: scipy.sparse.csr_array) -> Tensor:
@@ -62,7 +79,7 @@ class PrincipalComponents:
             parts = list(blocks())
             self._rows = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
         factors = blocks() if self._rows is None else [self._rows.mT]
-        squares, vectors = torch.linalg.eigh(sum(part.mT @ part for part in factors))
+        squares, vectors = torch.linalg.eigh(sum(gram(part.mT) for part in factors))
         self.squares, self._vectors = squares.flip(-1), vectors.flip(-1)
         self.rank = int((self.squares > _ROUNDING * self.squares[..., :1]).sum(-1).max())
 
@@ -123,18 +140,14 @@ def covariance_spectrum(
         scatter = sparse_gram(points.tocsr())[None].to(device)
     elif n_features > n_points:
         vectors = shifted(slice(None), origin + shifted(slice(None), origin).sum(1, keepdim=True) / count)
-        scatter = vectors.new_zeros(n_clouds, n_points, n_points).baddbmm_(vectors, vectors.mT).double()
+        scatter = gram(vectors).double()
     else:
         scatter = origin.new_zeros(n_clouds, n_features, n_features, dtype=torch.float64)
-        sums, product = torch.zeros_like(scatter[:, :1]), torch.zeros_like(scatter, dtype=dtype)
-        # Only the lower triangle is read, so a block of the upper one is left out.
-        half = n_features // 2 * (n_features >= 64)
-        for rows in chunks(n_points, 2 * dtype.itemsize * n_clouds * n_features, device):
+        sums = torch.zeros_like(scatter[:, :1])
+        for rows in chunks(n_points, 2 * dtype.itemsize * n_clouds * n_features, device, least=n_features):
             part = shifted(rows, origin)
             sums += part.sum(1, keepdim=True)
-            product[:, :half, :half].baddbmm_(part[..., :half].mT, part[..., :half], beta=0)
-            product[:, half:].baddbmm_(part[..., half:].mT, part, beta=0)
-            scatter += product
+            scatter += gram(part.mT)
         scatter -= sums.mT * sums / count
     spread, limits = scatter.diagonal(0, 1, 2).sum(1), torch.finfo(dtype)
     if ((spread > n_points * limits.tiny / limits.eps) & (spread < limits.max)).all():

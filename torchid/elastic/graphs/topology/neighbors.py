@@ -147,7 +147,7 @@ class NeighborGraph:
 
 
 class _Sets:
-    """For each cell a set of cells, at first itself, as ``(words, cells)`` bits that meet in few operations."""
+    """For each cell a set of cells, at first itself, as ``(words, cells)`` bits."""
 
     def __init__(self, size: int) -> None:
         self.words = np.zeros((-(-size // 64), size), np.int64)
@@ -161,10 +161,12 @@ class _Sets:
         return (self.words.take((members >> 6) * self.words.shape[1] + cells) >> (members & 63) & 1) > 0
 
     def members(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of the ``(2, links)`` that are held, each cell's other ends in turn, and where each cell's begin."""
+        """Of the ``(2, links)`` that are held, each cell's other ends in turn, and where those begin."""
         tails, heads = np.hstack([held := pairs[:, self.holds(*pairs)], held[::-1]])
         counts = np.bincount(tails)
-        return heads[tails.astype(np.uint16).argsort(kind="stable")], counts.cumsum() - counts
+        return heads[
+            tails.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+        ], counts.cumsum() - counts
 
 
 def _shared(words: np.ndarray, pairs: np.ndarray) -> np.ndarray:
