@@ -129,6 +129,14 @@ class SparseRows(Tensor):
         return self.contiguous()[index]
 
 
+def with_dtype(points: Tensor, dtype: torch.dtype) -> Tensor:
+    """``points.to(dtype)``, under which sparse rows stay sparse."""
+    if not isinstance(points, SparseRows):
+        return points.to(dtype)
+    matrix = points.tocsr().astype(torch.empty(0, dtype=dtype, device=_HOST).numpy().dtype, copy=False)
+    return SparseRows(matrix, points.graph).reshape(points.shape)
+
+
 def stored_values(points: Tensor) -> Tensor:
     """The entries that sparse rows store, or all those of dense ones."""
     return torch.tensor(points.tocsr().data, device=_HOST) if isinstance(points, SparseRows) else points
@@ -155,14 +163,25 @@ def used_width(points: Tensor, n_rows: int) -> int:
     return min(points.shape[-1], 1 + math.ceil(n_rows * points._matrix.nnz / points._matrix.shape[0]))
 
 
-def used_columns(patches: Tensor) -> Tensor:
-    """Dense ``(..., rows, columns)`` of the same geometry: a sparse patch keeps the columns it uses."""
+def used_columns(patches: Tensor, rotate: bool = False) -> Tensor:
+    """Dense ``(..., rows, columns)`` of the same geometry: a sparse patch keeps the columns it uses.
+
+    With ``rotate``, the columns that one row alone uses become one, which keeps the inner products.
+    """
     if not isinstance(patches, SparseRows) or patches.graph:
         return patches
     matrix, (n_rows, n_features) = patches.tocsr().tocoo(), patches.shape[-2:]
-    patch = matrix.row.astype(np.int64) // n_rows
-    used, columns = np.unique(patch * n_features + matrix.col, return_inverse=True)
-    columns -= np.searchsorted(used, patch * n_features)
-    dense = np.zeros((matrix.shape[0], columns.max(initial=0) + 1), matrix.dtype)
-    dense[matrix.row, columns] = matrix.data
+    rows, values = matrix.row, matrix.data
+    keys = rows.astype(np.int64) // n_rows * n_features + matrix.col
+    if rotate:
+        _, column, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        shared, alone = np.flatnonzero(counts[column] > 1), np.flatnonzero(counts[column] == 1)
+        starts = np.flatnonzero(np.diff(rows[alone], prepend=-1))
+        norms = np.hypot.reduceat(np.abs(values[alone], dtype=float), starts)
+        kept = np.concatenate([shared, alone[starts]])
+        rows, keys, values = rows[kept], keys[kept], np.concatenate([values[shared], norms])
+    used, columns = np.unique(keys, return_inverse=True)
+    columns -= np.searchsorted(used, keys // n_features * n_features)
+    dense = np.zeros((matrix.shape[0], columns.max(initial=0) + 1), values.dtype)
+    dense[rows, columns] = values
     return torch.from_numpy(dense).unflatten(0, patches.shape[:-1])

@@ -62,6 +62,13 @@ def test_float64_of_extreme_scale(scale, device):
     np.testing.assert_allclose(scaled.distances, plain.distances * scale, rtol=1e-12)
 
 
+@pytest.mark.parametrize("scale", [1e-50, 1e50])
+def test_floors_hold_beyond_the_range_of_float32(scale, backend, device):
+    """Rounding can't tell the tight cluster's points apart, and its floors must say so."""
+    X = np.r_[1e-5 * gaussian(300, 20) + 30, gaussian(300, 20, seed=1) - 30] * scale
+    assert_exact(torchid.knn(X, 3, backend=backend, device=device), X, n_rows=600)
+
+
 @pytest.mark.usefixtures("small_cells")
 @settings(max_examples=15)
 @given(

@@ -13,6 +13,7 @@ from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 import torchid
 from tests.neighbors.truth import assert_exact, curved
 from torchid.inputs import as_tensor
+from torchid.numerics import sparse_gram
 from torchid.sparse import SparseRows, row_keys, used_columns
 
 
@@ -126,6 +127,43 @@ def test_patches_keep_their_geometry_in_the_columns_that_they_use():
     narrow = used_columns(patches)
     assert narrow.shape[-1] <= 36
     assert torch.equal(narrow @ narrow.mT, patches @ patches.mT)
+
+
+@given(seed=st.integers(0, 2**16), density=st.sampled_from([0, 0.002, 0.05, 1]))
+def test_rotated_patches_keep_their_inner_products_in_fewer_columns(seed, density):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(4, 6, 300)) * (rng.random((4, 6, 300)) < density)
+    narrow = used_columns(as_tensor(scipy.sparse.csr_array(X.reshape(24, -1))).view(X.shape), rotate=True)
+    assert narrow.shape[-1] <= 6 + ((X != 0).sum(1) > 1).sum(1).max()
+    np.testing.assert_allclose(narrow @ narrow.mT, X @ X.swapaxes(1, 2), atol=1e-12)
+
+
+def test_sparse_inner_products_survive_a_column_far_from_zero():
+    X = text(60, 500, 6).toarray().astype(float)
+    X[:, 0] += 1e9
+    centred = X - X.mean(0)
+    np.testing.assert_allclose(sparse_gram(scipy.sparse.csr_array(X)), centred @ centred.T, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda X: torchid.Hidalgo(2, random_state=0).fit(X).dimensions_,
+        lambda X: torchid.dimension.TLE().fit(X[:300]).score_samples(X[300:]),
+        lambda X: torchid.estimate(X, metric="cosine").dimension,
+    ],
+)
+def test_no_later_step_makes_the_rows_dense(use, monkeypatch):
+    monkeypatch.setattr("torchid.mixture.selection.segments.SAMPLE_SIZE", 200)
+    narrow = scipy.sparse.csr_array(np.r_[curved(200, 2, 8), curved(200, 5, 8) + 3][np.arange(400) * 7 % 400])
+    wide = scipy.sparse.csr_array((narrow.data, 10_000 * narrow.indices, narrow.indptr), (400, 80_000))
+    expected, sizes, densify = use(narrow.toarray()), [0], SparseRows.contiguous
+    monkeypatch.setattr(
+        SparseRows, "contiguous", lambda rows: sizes.append(rows.shape[:-1].numel()) or densify(rows)
+    )
+    np.testing.assert_allclose(use(wide), expected, rtol=0.02)
+    assert max(sizes) <= 16
 
 
 def test_row_keys_tell_equal_rows_from_those_that_hash_alike():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchid.memory import check_memory, chunks
 from torchid.neighbors import Neighborhood, Space
-from torchid.numerics import centred, eigenvalues, smaller_gram
+from torchid.numerics import centred, eigenvalues, smaller_gram, sparse_gram
 from torchid.sparse import SparseRows, used_columns, used_width
 
 _SAFE_DECADES = 30
@@ -82,7 +82,7 @@ class Patches:
             joined[part] = values
         return joined
 
-    def data(self, rows: Tensor) -> Tensor:
+    def data(self, rows: Tensor, rotate: bool = False) -> Tensor:
         """``(patches, n, features)`` points of ``(patches, n)`` rows, or their distances if precomputed."""
         at = rows.to(self.source.device)
         if self.space.metric == "precomputed":
@@ -90,7 +90,7 @@ class Patches:
         points = self.source.index_select(0, at.flatten()).view(*rows.shape, -1)
         if self._drops_columns:
             # Enough columns stay for a spectrum to be as long as that of the dense patch.
-            points, least = used_columns(points), min(points.shape[1:])
+            points, least = used_columns(points, rotate), min(points.shape[1:])
             points = torch.nn.functional.pad(points, (0, max(0, least - points.shape[-1])))
         return points.to(rows.device)
 
@@ -114,7 +114,9 @@ class Patches:
 
     def _offsets(self) -> Tensor:
         if self._drops_columns:
-            rows = self.data(torch.cat([self.centres[:, None], self.members], 1)).tensor_split([1], 1)
+            rows = self.data(torch.cat([self.centres[:, None], self.members], 1), rotate=True).tensor_split(
+                [1], 1
+            )
         else:
             rows = self._starts(), self.data(self.members)
         start, ends = (self.space.prepare(part, self.members.device).double() for part in rows)
@@ -143,5 +145,9 @@ class Patches:
         """``(patches, at most k)`` eigenvalues, largest first, of the members' scatter about their mean."""
         if not self._has_coordinates():
             return eigenvalues(centred(self.gram()))
+        if self._drops_columns and len(self.members) == 1 and self.members.shape[1] < self.source.shape[1]:
+            # A patch that comes alone may be too large to make dense.
+            rows = self.source[self.members[0]].tocsr() / self.unit  # type: ignore[attr-defined]
+            return eigenvalues(sparse_gram(rows, self.space.metric == "cosine")).to(self.members.device)[None]
         offsets = self._offsets()
         return eigenvalues(smaller_gram(offsets.sub_(offsets.mean(1, keepdim=True))))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -61,5 +62,13 @@ class Reference(Storable):
         lengths = space.to_lengths(found.distances.to(device, torch.float64))
         ranks = torch.arange(self.k, device=device) + count_copies(lengths).clamp_max(1)[:, None]
         lengths, members = lengths.gather(1, ranks), found.indices.to(device).gather(1, ranks)
-        rows = torch.arange(len(queries), device=device)
-        return lengths, Patches(points, space, rows, members, safe_unit(lengths[:1, -1]), queries)
+        rows, unit = torch.arange(len(queries), device=device), safe_unit(lengths[:1, -1])
+        if (
+            isinstance(points, SparseRows)
+            and isinstance(queries, SparseRows)
+            and space.metric != "precomputed"
+        ):
+            # As rows of one matrix, each patch keeps only the columns that it uses.
+            both = SparseRows(scipy.sparse.vstack([points.tocsr(), queries.tocsr()]))
+            return lengths, Patches(both, space, rows + len(points), members, unit)
+        return lengths, Patches(points, space, rows, members, unit, queries)

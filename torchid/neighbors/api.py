@@ -28,7 +28,7 @@ from torchid.neighbors.cloud import Cloud
 from torchid.neighbors.graph import ROUNDED_ZERO, graph_from_arrays
 from torchid.neighbors.space import Space
 from torchid.readback import check_on_host
-from torchid.sparse import SparseRows, stored_values
+from torchid.sparse import SparseRows, stored_values, with_dtype
 from torchid.state import Storable
 
 
@@ -192,9 +192,14 @@ def knn(
     if asking is not None and any(gather_objects(float_type(asking.dtype) != cloud.dtype, process_group)):
         if cloud.dtype == torch.float32:
             cloud = Cloud(
-                _widened(cloud.points), cloud.space, cloud.mask, cloud.device, backend, process_group
+                with_dtype(cloud.points, torch.float64),
+                cloud.space,
+                cloud.mask,
+                cloud.device,
+                backend,
+                process_group,
             )
-        asking = _widened(asking)
+        asking = with_dtype(asking, torch.float64)
 
     recall = 1.0
     if not exact:
@@ -355,12 +360,6 @@ def _check_queries(queries: ArrayLike, points: Tensor, cloud: Cloud) -> Tensor:
     asking = asking.reshape(len(cloud.points), *asking.shape[-2:])
     _check_domain(asking, None, cloud.space, "queries")
     return asking
-
-
-def _widened(points: Tensor) -> Tensor:
-    if isinstance(points, SparseRows):
-        return SparseRows(points.tocsr().astype(np.float64), points.graph).reshape(points.shape)
-    return points.double()
 
 
 def _with_gradient(cloud: Cloud, points: Tensor, queries: Tensor | None, indices: Tensor) -> Tensor:

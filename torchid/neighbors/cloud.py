@@ -16,7 +16,7 @@ from torchid.neighbors.select import keep_nearest
 from torchid.neighbors.space import EUCLIDEAN, Space
 from torchid.neighbors.sparse import SparseIndex, suits_sparse_index
 from torchid.numerics import flagged_rows, take_rows
-from torchid.sparse import SparseRows, stored_values
+from torchid.sparse import SparseRows, stored_values, with_dtype
 
 # Beyond 2 to this power, squares leave float64.
 _SAFE_EXPONENT = 300
@@ -239,7 +239,9 @@ def search(
     flat = points.reshape(-1, n_points, n_features)
     cloud = Cloud(flat, space, None if mask is None else mask.reshape(-1, n_points))
     if queries is not None:
-        lengths, indices = cloud.nearest(queries.reshape(len(flat), -1, n_features).to(cloud.dtype), k)
+        lengths, indices = cloud.nearest(
+            with_dtype(queries.reshape(len(flat), -1, n_features), cloud.dtype), k
+        )
     else:
         lengths, indices = cloud.neighbors(
             k, None if rows is None else rows.expand(*batch, -1).reshape(len(flat), -1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ _PASSES, _SPARE_AXES = 10, 5
 _DENSE_FEATURES = 400
 # In a float64 Gram matrix, eigenvalues this far below the largest are rounding error.
 _ROUNDING = 1e-14
+_COMMON_COLUMN = 0.05
 LONG_PRODUCT = 192
 """From this many terms, a product costs the CPU more than storing it twice."""
 # Bands of fewer rows than half the first multiply slowly, and those of more than the second save less.
@@ -54,10 +56,15 @@ def centred(products: Tensor) -> Tensor:
     return (products - means).sub_(means.mT - means.mean(-2, keepdim=True))
 
 
-def sparse_gram(rows: scipy.sparse.csr_array) -> Tensor:
+def sparse_gram(rows: scipy.sparse.csr_array, unit_length: bool = False) -> Tensor:
     """The float64 inner products of sparse rows less their mean, without a dense copy of the rows."""
-    rows = rows.astype(float)
-    return centred(torch.from_numpy((rows @ rows.T).toarray()))
+    from sklearn.preprocessing import normalize
+
+    rows = normalize(rows.astype(float)) if unit_length else rows.astype(float)
+    # Columns that many rows use are quicker to multiply dense, and once centred leave nothing to cancel.
+    common = np.bincount(rows.indices, minlength=rows.shape[1]) > _COMMON_COLUMN * rows.shape[0]
+    dense, rare = torch.from_numpy(rows[:, common].toarray()), rows[:, ~common]
+    return centred(gram(dense.sub_(dense.mean(0))).add_(torch.from_numpy((rare @ rare.T).toarray())))
 
 
 class PrincipalComponents:

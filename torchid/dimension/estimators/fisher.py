@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator
@@ -56,7 +55,7 @@ def _sparse_components(rows: Any, cloud: Cloud) -> tuple[Tensor, Callable[[int],
         else cloud.mask[0].cpu()
     )
     rows = rows[present.numpy()]
-    gram = sparse_gram(normalize(rows.astype(float)) if cloud.space.metric == "cosine" else rows)
+    gram = sparse_gram(rows, unit_length=cloud.space.metric == "cosine")
     squares, vectors = torch.linalg.eigh(gram)
     scores = (
         vectors.new_zeros(len(present), len(vectors)).index_put_((present,), vectors.flip(1)).to(cloud.device)

@@ -116,12 +116,12 @@ def _squared_lengths(points: Tensor, patches: Tensor, space: Space) -> Tensor:
         m = patches.shape[1]
         width = used_width(points, m)
         parts = chunks(len(patches), m * (24 * width + m * space.pair_bytes(width)), points.device)
-        lengths = torch.cat([_lengths_within(used_columns(points[patches[part]]), space) for part in parts])
+        lengths = torch.cat([_lengths_within(points[patches[part]], space) for part in parts])
     return (lengths / lengths.amax((1, 2), keepdim=True)).square().float()
 
 
 def _lengths_within(patches: Tensor, space: Space) -> Tensor:
-    patches = space.prepare(patches, patches.device).double()
+    patches = space.prepare(used_columns(patches, rotate=space.is_flat), patches.device).double()
     if not space.is_flat:
         return space.all_lengths(patches, patches)
     # Around one of their own, products lose no digits that matter, and are many times faster.
