@@ -1,9 +1,10 @@
 """The working-memory budget, chunks that respect it, and early refusal of what cannot fit."""
 
 import functools
+import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -119,9 +120,12 @@ def chunks(n_rows: int, row_bytes: int, device: torch.device, least: int = 1) ->
     return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 
 
-def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor from NumPy, which asks for huge pages: they fault in several times faster."""
-    return torch.from_numpy(np.empty((*shape, dtype.itemsize), np.uint8)).view(dtype).view(shape)
+def empty_like(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """``like.new_empty``. On the CPU, NumPy gives it huge pages, which fault in several times faster."""
+    dtype = dtype or like.dtype
+    if not like.is_cpu or (n_bytes := math.prod(shape) * dtype.itemsize) < _CPU_CHUNK:
+        return like.new_empty(shape, dtype=dtype)
+    return torch.from_numpy(np.empty(n_bytes, np.uint8)).view(dtype).view(*shape)
 
 
 def check_memory(n_bytes: int, what: str, device: torch.device) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchid.inputs import ArrayLike, as_tensor, check_choice, float_type
+from torchid.memory import chunks, empty_like
 from torchid.neighbors.differences import euclidean32, gathered
 from torchid.sparse import SparseRows
 from torchid.state import Storable
@@ -91,11 +92,13 @@ class Space(Storable):
         points = points.to(device)
         if self.metric != "cosine":
             return points.to(float_type(points.dtype)).contiguous()
-        # In float32, rounding the unit vectors would swamp small angles.
-        tiny = torch.finfo(torch.float64).tiny
-        points = points.double()
-        points = points / points.detach().abs().amax(-1, keepdim=True).clamp_min(tiny)
-        return torch.nn.functional.normalize(points, dim=-1).contiguous()
+        if points.requires_grad:
+            return _unit_length(points).contiguous()
+        rows = points.flatten(0, -2)
+        units = empty_like(rows, rows.shape, torch.float64)
+        for part in chunks(len(rows), 16 * rows.shape[1], device):
+            units[part] = _unit_length(rows[part])
+        return units.view(points.shape)
 
     def sides(self, like: Tensor) -> Tensor:
         """The period as a float64 tensor beside ``like``.
@@ -219,6 +222,13 @@ class Space(Storable):
 
 
 EUCLIDEAN = Space()
+
+
+def _unit_length(rows: Tensor) -> Tensor:
+    """In float64, since float32's rounding would swamp small angles."""
+    rows = rows.double()
+    largest = rows.detach().abs().amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float64).tiny)
+    return torch.nn.functional.normalize(rows / largest, dim=-1)
 
 
 def round_last_bits(lengths: Tensor) -> Tensor:

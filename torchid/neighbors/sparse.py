@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchid.inputs import float_type
-from torchid.memory import budget, chunks, empty_on_host
+from torchid.memory import budget, chunks, empty_like
 from torchid.neighbors.index import LOG
 from torchid.neighbors.redundancy.identical import identical_rows
 from torchid.neighbors.select import first_columns, keep_nearest
@@ -138,7 +138,7 @@ class SparseIndex:
         dense, own, count = torch.nn.functional.pad(dense, (0, 1), value=1), own[0].cpu(), min(k, n_points)
         squares, indices = norms.new_full((len(own), k), _FAR), own.new_zeros(len(own), k)
         parts = chunks(len(own), 4 * len(self._table), _HOST, least=_FEWEST_ROWS)
-        tile = empty_on_host((parts[0].stop if parts else 0, len(self._table)), torch.float64)
+        tile = empty_like(norms, (parts[0].stop if parts else 0, len(self._table)))
         for part in parts:
             scores, excluded = tile[: part.stop - part.start], (own[part] >= 0).nonzero()[:, 0]
             self._multiply(dense[part], rare, rare.indptr[part.start : part.stop + 1], scores)

@@ -7,7 +7,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from torchid.memory import check_memory, chunks, empty_on_host
+from torchid.memory import check_memory, chunks, empty_like
 from torchid.numerics.tensors import median
 from torchid.sparse import SparseRows
 
@@ -37,7 +37,7 @@ def gram(rows: Tensor) -> Tensor:
     *batch, n_rows, n_columns = rows.shape
     if not rows.is_cpu or n_rows < _FEWEST_HALVED or n_columns < LONG_PRODUCT:
         return torch.matmul(rows, rows.mT, out=rows.new_empty(*batch, n_rows, n_rows))
-    products, step = empty_on_host((*batch, n_rows, n_rows), rows.dtype), min(_BAND, -(-n_rows // 2))
+    products, step = empty_like(rows, (*batch, n_rows, n_rows)), min(_BAND, -(-n_rows // 2))
     for start in range(0, n_rows, step):
         band, rest = slice(start, start + step), slice(start, None)
         part = torch.matmul(rows[..., band, :], rows[..., rest, :].mT, out=rows.new_empty(0))

@@ -78,7 +78,7 @@ def backend_chain(
         if few := "tree" in built or _few_features(points, n_queries, k, space):
             chain = [tree]
         large = work > _COMPILED_JOB and n_queries >= _FEWEST_QUERIES
-        large &= n_points >= _FEWEST_POINTS or not space.is_flat
+        large &= max(n_points, n_queries) >= _FEWEST_POINTS or not space.is_flat
         spares = (n_features > 8) + n_features // 1000
         listing = n_queries * (k + spares) * _NEIGHBOR_PAIRS * (n_features + _NEIGHBOR_FEATURES)
         repaid = "compiled" in built or (large and (few or work > listing))

@@ -7,12 +7,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchid.memory import budget, chunks
+from torchid.memory import budget, chunks, empty_like
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.select import smallest, smallest_coarsely
 from torchid.numerics import LONG_PRODUCT, full_float32, gram
 
 _CENTRE_SAMPLE = 16
+# Columns up to this one leave a score nine bits of its own.
+_SHORT_ROW = 2**14
 
 
 class Gram(Proposer):
@@ -32,7 +34,9 @@ class Gram(Proposer):
         self._centred, self._squares = self._place(points)
 
     def _place(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        centred = (points - self._origin).to(self._dtype)
+        centred = empty_like(points, points.shape, self._dtype)
+        for rows in chunks(points.shape[1], 8 * len(points) * points.shape[2], points.device):
+            torch.sub(points[:, rows], self._origin, out=centred[:, rows])
         return centred, torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square_()
 
     def __str__(self) -> str:
@@ -55,7 +59,7 @@ class Gram(Proposer):
         error = (n_features + 8) * limits.eps
         # Beyond a 16th of the largest number a sum may overflow. The slack then does too, and no floor holds.
         slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
-        select = smallest_coarsely if self._dtype == torch.float32 else smallest
+        select = smallest_coarsely if self._dtype == torch.float32 and n_points <= _SHORT_ROW else smallest
         for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device, least=128):
             scores = squares[:, rows] + across
             if kept:

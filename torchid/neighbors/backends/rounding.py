@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks
+from torchid.memory import chunks, empty_like
 from torchid.numerics import median
 
 # Placed points have norms below this, so that their squares stay inside float16.
@@ -67,7 +67,7 @@ class Rounded:
         n_clouds, n_points, n_features = points.shape
         wide = torch.promote_types(dtype, torch.float32)
         width = -(-(n_features + 4) // _ALIGNMENT) * _ALIGNMENT
-        table = points.new_zeros(n_clouds, n_points + spare_rows, width, dtype=dtype)
+        table = empty_like(points, (n_clouds, n_points + spare_rows, width), dtype).zero_()
         x, first, second = table[:, :n_points, : n_features + 2].split([n_features, 1, 1], -1)
         # The worst case is twice what rounding usually does, and bfloat16 has no digit to spare.
         measured = dtype == torch.bfloat16
@@ -155,7 +155,7 @@ class Products:
         # Faulting in the pages of a new tile would take longer than filling it. Autocast leaves `out` alone.
         shape = (*left.shape[:2], right.shape[1])
         if self._buffer.dtype != left.dtype or len(self._buffer) < math.prod(shape):
-            self._buffer = left.new_empty(math.prod(shape) * 5 // 4)
+            self._buffer = empty_like(left, [math.prod(shape) * 5 // 4])
         scores = self._buffer[: math.prod(shape)].view(shape)
         if len(left) == 1:
             torch.mm(left[0], right[0].T, out=scores[0])

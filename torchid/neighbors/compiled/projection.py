@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks
+from torchid.memory import chunks, empty_like
 from torchid.neighbors.select import smallest
 from torchid.numerics import full_float32
 
@@ -120,7 +120,7 @@ class Projected(NamedTuple):
             return cls(rows, None, rows, 0.0)
         dtype, scores = (
             torch.float32 if full_float32() else torch.float64,
-            rows.new_empty(len(rows), axes.shape[1]),
+            empty_like(rows, (len(rows), axes.shape[1])),
         )
         for part in chunks(len(rows), 4 * rows.shape[1], rows.device, least=1024):
             scores[part] = rows[part].to(dtype) @ axes.to(dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchid.memory import chunks, empty_on_host
+from torchid.memory import chunks, empty_like
 from torchid.neighbors.backends.proposal import Proposal, Proposer
 from torchid.neighbors.compiled.projection import EPS, Projected, plan_screen
 from torchid.neighbors.compiled.searches import BoxTree, IntegerScan, leaf_order
@@ -45,7 +45,7 @@ class Compiled(Proposer):
         return str(self._search)
 
     def _place(self, rows: Tensor) -> Tensor:
-        placed = empty_on_host(rows.shape, torch.float32)
+        placed = empty_like(rows, rows.shape, torch.float32)
         for part in chunks(len(rows), 8 * rows.shape[1], rows.device):
             torch.add(self._shift, rows[part], alpha=self._scale, out=placed[part])
         return placed
