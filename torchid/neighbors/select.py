@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 COLUMN_MULTIPLE = 64
-"""`smallest` is fastest on rows whose length is a multiple of this."""
+"""Products and `smallest` are fastest on rows whose length is a multiple of this."""
 
 # The CPU compares integers several times faster, and floats that aren't negative sort like their bits.
 _BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
@@ -18,19 +18,21 @@ def smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` smallest of each row, ascending, and their columns. Negative scores come in any order."""
     keys = scores.view(_BITS[scores.dtype]) if scores.is_cpu and scores.dtype in _BITS else scores
     n_columns = scores.shape[-1]
-    size = math.gcd(n_columns, COLUMN_MULTIPLE, 2 ** int(math.log2(max(1, n_columns / count)) / 2))
+    size = min(COLUMN_MULTIPLE, 2 ** int(math.log2(max(1, n_columns / count)) / 2))
     if size < 4:
         keys, columns = _top(keys, count)
         return keys.view(scores.dtype), columns
     # The best columns lie in the blocks with the best minima, and a minimum is far cheaper than a top-k.
-    blocks = keys.unflatten(-1, (size, -1))
-    minima = blocks.amin(-2) if keys.stride(-1) == 1 else blocks.movedim(-3, -1).amin(-3).mT
-    chosen = _top(minima, count, ordered=False)[1]
-    members = blocks.gather(-1, chosen.unsqueeze(-2).expand(*blocks.shape[:-1], -1))
-    keys, places = _top(members.flatten(-2), count)
-    member = places.div(count, rounding_mode="trunc")
-    columns = chosen.gather(-1, places.sub(member, alpha=count)).add_(member, alpha=minima.shape[-1])
-    return keys.view(scores.dtype), columns
+    n_blocks, n_left = divmod(n_columns, size)
+    blocks = keys[..., : n_columns - n_left].unflatten(-1, (size, n_blocks))
+    chosen = _top(blocks.amin(-2), count, ordered=False)[1]
+    starts = torch.arange(0, n_columns - n_left, n_blocks, device=keys.device)
+    columns = (starts[:, None] + chosen.unsqueeze(-2)).flatten(-2)
+    if n_left:
+        left = torch.arange(n_columns - n_left, n_columns, device=keys.device)
+        columns = torch.cat([columns, left.expand(*chosen.shape[:-1], -1)], -1)
+    keys, places = _top(keys.gather(-1, columns), count)
+    return keys.view(scores.dtype), columns.gather(-1, places)
 
 
 def earliest(scores: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from torchid.neighbors.select import smallest, smallest_coarsely
 from torchid.numerics import LONG_PRODUCT, full_float32, gram
 
 _CENTRE_SAMPLE = 16
-# Columns up to this one leave a score nine bits of its own.
+# Sorting whole rows beats minima of blocks unless few are wanted. Longer rows would leave a score few bits.
 _SHORT_ROW = 2**14
 
 
@@ -59,7 +59,8 @@ class Gram(Proposer):
         error = (n_features + 8) * limits.eps
         # Beyond a 16th of the largest number a sum may overflow. The slack then does too, and no floor holds.
         slack = (16 * squares).mul_(-error / 2).sub_(n_features * limits.tiny / limits.eps)
-        select = smallest_coarsely if self._dtype == torch.float32 and n_points <= _SHORT_ROW else smallest
+        short = self._dtype == torch.float32 and n_points < min(10 * count**2, _SHORT_ROW)
+        select = smallest_coarsely if short else smallest
         for rows in chunks(queries.shape[1], n_clouds * n_points * 2, queries.device, least=128):
             scores = squares[:, rows] + across
             if kept:
