@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-simulated test-oldest lint docs bench
+.PHONY: demo test test-simulated test-oldest lint docs bench bench-avx2
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py demo
@@ -32,6 +32,12 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.probe
+
+# Every library held to AVX2, on a CPU that has more. Numba needs both of its variables.
+bench-avx2:
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 OPENBLAS_CORETYPE=Haswell \
+	FAISS_SIMD_LEVEL=AVX2 NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR" \
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= $(MAKE) bench
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -194,6 +194,29 @@ def flat(kind, data, n_points, n_features, k=10):
     )
 
 
+def with_queries(n_points, n_queries):
+    """Of the sentence embeddings, the first are searched for the last."""
+
+    def ours(X):
+        import torchid
+
+        return torchid.knn(X[:n_points], 10, queries=X[-n_queries:]).distances
+
+    def theirs(X):
+        import faiss
+
+        return np.sqrt(faiss.knn(X[-n_queries:], X[:n_points], 10)[0])
+
+    return Job(
+        f"`knn`, k = 10, {n_queries:,} queries of {n_points:,} x 384, sentence embeddings",
+        partial(public, "minilm_sentences.npy"),
+        ours,
+        {"FAISS flat": theirs},
+        same_distances,
+        environment=_best_faiss_kernel(),
+    )
+
+
 def few_features(kind, data, n_points, k):
     peers = {"pykdtree": partial(pykdtree_search, k=k), "cKDTree": partial(tree_search, k=k)}
     name = f"`knn`, k = {k}, {n_points:,} x 3, {kind}"
@@ -237,6 +260,8 @@ PUBLIC = [
     flat("activations of distilgpt2", partial(public, "distilgpt2_h0_mean.npy"), 4000, 768),
     flat("image features of DINOv2", partial(public, "dinov2_layer1_cls.npy"), 2000, 384),
     flat("principal components of cells", partial(public, "trajectories.npz", "worm/X"), 1805, 30),
+    with_queries(8000, 2000),
+    with_queries(9900, 100),
 ]
 JOBS = [
     *(PUBLIC if "TORCHID_DATA" in os.environ else []),

@@ -18,6 +18,7 @@ from benchmarks import dimension_accuracy as accuracy
 from torchid import datasets
 from torchid.dimension import ESTIMATE_K
 from torchid.dimension.auto.measurement import distance_matrix
+from torchid.dimension.auto.quadrics import quadric_distance
 from torchid.dimension.auto.spectra import gaussian_ratio
 
 G = np.random.default_rng(0).normal(size=(1000, 5))
@@ -33,6 +34,23 @@ def estimate(device):
 
 def topics(result):
     return [note.split(":")[0] for note in result.notes]
+
+
+@pytest.mark.parametrize("d", [8, 12])
+def test_one_dominant_bend_is_not_surely_a_dimension(estimate, d):
+    rng = np.random.default_rng(d)
+    X = cdist(rng.normal(size=(900, d)), 2 * rng.normal(size=(3 * d, d)))
+    for result in estimate(X), estimate(cdist(X, X), metric="precomputed"):
+        assert result.interval[0] <= d <= result.interval[1] <= d + 1
+
+
+def test_the_distance_to_a_quadric_has_its_closed_form():
+    """Rows at a radius of 1 + e lie e from the sphere, and the nearest quadric of a Gaussian is 0.71 away."""
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(50_000, 4))
+    shell = Z / np.linalg.norm(Z, axis=1, keepdims=True) * rng.normal(1, 0.02, (len(Z), 1))
+    assert quadric_distance(torch.tensor(shell)) == pytest.approx(0.02, rel=0.02)
+    assert quadric_distance(torch.tensor(Z)) == pytest.approx(0.5**0.5, rel=0.03)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from torchid.dimension.auto.measurement import (
     measure_scales,
     shuffled_rows,
 )
+from torchid.dimension.auto.quadrics import lies_on_a_quadric
 from torchid.dimension.auto.spectra import Spectra
 from torchid.dimension.auto.units import standardized_sample
 from torchid.dimension.batches import as_clouds, like_sizes, warn_too_short, whole_batch
@@ -282,6 +283,8 @@ def _conclude(
         # Counts over independent features are squared lengths, and their roots fill a span of that many.
         if other.spectra and other.posterior.confirmed(other.spectra.span - 1, other.spectra.span) > 0.5:
             samples, found = rooted, other
+    if found.sure_of_filled_span and not by_roots and lies_on_a_quadric(neighborhood, int(found.dimension)):
+        found = found.with_quadric()
     radius = samples[found.scale].distances[:, -1].mean()
     return Estimate(
         radius.new_tensor(found.dimension),

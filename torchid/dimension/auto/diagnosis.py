@@ -1,6 +1,6 @@
 """What `estimate` reports of a posterior: the answer, how far to trust it, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,8 @@ _PLATEAU, _NOTABLE = 1.12, 1.3
 _MIXING = 0.1
 # The calibration saw no smaller cloud.
 _FEWEST_POINTS = 12
+# The log ratio of variances after which little of the cloud is left.
+_CLIFF = 2.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Diagnosis:
     noisy: bool
     mixed: bool
     lower_bound: bool
+    on_a_quadric: bool = False
 
     @classmethod
     def of(cls, curve: Curve, spectra: Spectra | None, tail: float, n_features: float) -> "Diagnosis":
@@ -55,6 +58,17 @@ class Diagnosis:
         return cls(
             curve, spectra, posterior, dimension, interval, scale, confirmed, noisy, mixing > _MIXING, bound
         )
+
+    @property
+    def sure_of_filled_span(self) -> bool:
+        """Whether continuous data are surely given as many dimensions as the whole cloud has directions."""
+        if self.spectra is None or self.curve.tied or not 1 < self.interval[0] == self.interval[1]:
+            return False
+        return self.dimension >= self.spectra.span or self.spectra.gaps[-1, int(self.dimension)] > _CLIFF
+
+    def with_quadric(self) -> "Diagnosis":
+        """The same for rows that lie on a quadric within those directions."""
+        return replace(self, interval=(self.dimension - 1, self.dimension), on_a_quadric=True)
 
     @property
     def plateau(self) -> bool:
@@ -119,6 +133,11 @@ class Diagnosis:
             )
         elif n < max(30, 2 ** min(self.dimension, 64)):
             notes.append(f"Few points: {n:,} are too few to fill a space of dimension {self.dimension:.3g}.")
+        if self.on_a_quadric:
+            notes.append(
+                f"One bend: the rows fill {self.dimension:.0f} directions but lie close to one curved surface "
+                "within them, so one of those may be curvature."
+            )
         if self.mixed:
             notes.append(
                 "Regions differ in dimension: no one number fits them all, and the interval spans them. "

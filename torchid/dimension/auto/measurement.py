@@ -72,7 +72,7 @@ def measure_scales(
             (replace(patches, centres=rows[: len(members)], members=members), lengths, len(rows) / size)
         )
         size //= _THINNING
-    whole = _inliers(patches, rows[:SAMPLE_ROWS])
+    whole = inlier_patch(patches, rows[:SAMPLE_ROWS])
     for power in (1, 0.5):
         spectrum = _whole_spectrum(whole, power)
         yield _samples(searches, power), _without_errors(spectrum, whole.members.shape[1] - 1)[0]
@@ -140,7 +140,7 @@ def _without_errors(spectra: Tensor, k: int) -> Tensor:
     return (spectra * ((spectra > -2 * spectra[:, -1:]) | (spectra == spectra[:, :1])))[:, :k]
 
 
-def _inliers(patches: Patches, rows: Tensor) -> Patches:
+def inlier_patch(patches: Patches, rows: Tensor) -> Patches:
     """One patch of the rows that are not far out, which would dwarf the others in a spectrum."""
     references = replace(patches, centres=rows, members=rows[:_REFERENCES].expand(len(rows), -1))
     squares = references.map(lambda some: median(some.gram().diagonal(0, 1, 2), 1)[:, 0])
