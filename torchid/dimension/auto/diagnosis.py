@@ -135,8 +135,8 @@ class Diagnosis:
             notes.append(f"Few points: {n:,} are too few to fill a space of dimension {self.dimension:.3g}.")
         if self.on_a_quadric:
             notes.append(
-                f"One bend: the rows fill {self.dimension:.0f} directions but lie close to one curved surface "
-                "within them, so one of those may be curvature."
+                f"One bend: the rows fill {self.dimension:.0f} directions but lie close to one curved "
+                "surface within them, so one of those may be curvature."
             )
         if self.mixed:
             notes.append(
