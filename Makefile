@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+OLDEST_PYTEST := $(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
 
 .PHONY: demo test test-simulated test-oldest lint docs bench bench-avx2
 
@@ -13,8 +14,10 @@ test: .venv/installed
 test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
 
+# scikit-learn 1.6 can't import its estimator checks without that variable once anndata is installed.
 test-oldest: .venv-oldest/installed
-	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
+	$(OLDEST_PYTEST) --ignore tests/test_sklearn.py
+	SCIPY_ARRAY_API=1 $(OLDEST_PYTEST) tests/test_sklearn.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -273,14 +273,18 @@ def _without_padding(points: Tensor, present: Tensor, metric: str) -> Tensor:
         matrix = points.tocsr().copy()
         matrix.data[np.repeat(~present.numpy(), np.diff(matrix.indptr))] = 0
         return SparseRows(matrix, points.graph)
-    zero = points.new_zeros(())
+
+    def cleared(values: Tensor, kept: Tensor) -> Tensor:
+        # Older torch can multiply wide unsigned integers, but not select among them.
+        return values.where(kept, 0) if values.is_floating_point() else values * kept.to(values.dtype)
+
     # Data that stream are copied only to clear a NaN.
     if points.nbytes <= budget(points.device) or (
         points.is_floating_point() and not math.isfinite(points.detach().sum())
     ):
-        points = points.where(present[..., None], zero)
+        points = cleared(points, present[..., None])
     square = metric == "precomputed" and points.shape[-1] == points.shape[-2]
-    return points.where(present[..., None, :], zero) if square else points
+    return cleared(points, present[..., None, :]) if square else points
 
 
 def _has_similarities(matrix: Tensor) -> bool:
