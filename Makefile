@@ -1,7 +1,6 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
-OLDEST_PYTEST := $(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
 
 .PHONY: demo test test-simulated test-oldest lint docs bench bench-avx2
 
@@ -14,10 +13,8 @@ test: .venv/installed
 test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
 
-# scikit-learn 1.6 can't import its estimator checks without that variable once anndata is installed.
 test-oldest: .venv-oldest/installed
-	$(OLDEST_PYTEST) --ignore tests/test_sklearn.py
-	SCIPY_ARRAY_API=1 $(OLDEST_PYTEST) tests/test_sklearn.py
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,8 +25,10 @@ docs: .venv/installed
 	rm -rf site docs/api/generated
 	$(BIN)/sphinx-build --quiet --fail-on-warning --jobs auto docs site
 
+# One of sktime's requirements, which its Hidalgo does not use, would hold back pandas and scikit-learn.
 bench: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"
+	$(BIN)/pip install -c constraints.txt --no-deps sktime
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.survey
 	$(BIN)/python -m benchmarks.startup
@@ -47,7 +46,7 @@ bench-avx2:
 	$(BIN)/pip install -c constraints.txt -e ".[test,lint,docs]"
 	touch $@
 
-# Every library at the lower bound that pyproject.toml declares. Its torch is a download of several GB.
+# Every library at the lower bound that pyproject.toml declares.
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^dependencies/,/^]/s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt

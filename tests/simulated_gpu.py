@@ -9,7 +9,7 @@ import math
 import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +19,6 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchid import cuda_graphs
 from torchid.distributed import gather_objects
@@ -30,6 +29,24 @@ PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 INDEXING = {"index", "index_put", "_index_put_impl"}
 # Besides those that torch tags as depending on the data, these read an error code.
 CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_pinv"}
+
+
+def mapped(kind, function, value):
+    """Torch's `tree_map_only` for the containers that operations take, in a tenth of its time."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: mapped(kind, function, item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([mapped(kind, function, item) for item in value])
+    return value
+
+
+def leaves(value):
+    """The tensors in such containers."""
+    found = []
+    mapped(torch.Tensor, found.append, value)
+    return found
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -49,7 +66,7 @@ def _autocast(operation, *args, **kwargs):
         return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype(NAME))
 
     with torch.autocast(NAME, enabled=False):
-        return operation(*tree_map_only(torch.Tensor, lowered, args), **kwargs)
+        return operation(*mapped(torch.Tensor, lowered, args), **kwargs)
 
 
 backend_registration._setup_privateuseone_for_python_backend(NAME, Backend())
@@ -67,7 +84,8 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, host):
-        with torch.inference_mode(host.is_inference()):
+        changed = host.is_inference() != torch.is_inference_mode_enabled()
+        with torch.inference_mode(host.is_inference()) if changed else nullcontext():
             tensor = torch.Tensor._make_wrapper_subclass(
                 cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=DEVICE
             )
@@ -140,18 +158,12 @@ class Card(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        tensors = leaves((args, kwargs))
         resident = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
         target = kwargs.get("device") or next((x for x in args if isinstance(x, torch.device)), None)
         if not resident and getattr(target, "type", None) != NAME:
             return operation(*args, **kwargs)
-        keys = torch._C.DispatchKey
-        key = (
-            keys.CompositeExplicitAutograd
-            if operation.namespace == "torchid"
-            else keys.CompositeImplicitAutograd
-        )
-        if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key):
+        if (key := _composite_key(operation)) is not None:
             with self:
                 return operation._op_dk(key, *args, **kwargs)
 
@@ -160,17 +172,18 @@ class Card(TorchDispatchMode):
         waits = _waits(operation, name, args, kwargs, tensors) or not stays
         if waits and self.tape is not None:
             raise RuntimeError(f"{operation} waits for the device while a graph is being captured")
-        args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.host, (args, kwargs))
+        args, kwargs = mapped(OnDevice, lambda tensor: tensor.host, (args, kwargs))
         if target and stays:
             kwargs["device"] = "cpu"
         launched = not (operation.is_view or torch.Tag.inplace_view in operation.tags or "empty" in name)
         result = _compute(operation, name, args, kwargs)
-        self.counts.update(launches=launched and name != "_unsafe_view", waits=waits)
+        self.counts["launches"] += launched and name != "_unsafe_view"
+        self.counts["waits"] += waits
         if name in PRODUCTS:
             factor = [x for x in args if isinstance(x, torch.Tensor)][-2]
             self.counts[factor.dtype] += result.numel() * factor.shape[-1]
         if launched and self.tape is not None:
-            self.tape.append((operation, name, *tree_map_only(torch.Tensor, _alias, (args, kwargs, result))))
+            self.tape.append((operation, name, *mapped(torch.Tensor, _alias, (args, kwargs, result))))
 
         def placed(host):
             tensor = resident.get(id(host)) if operation._schema.is_mutable else None
@@ -180,10 +193,20 @@ class Card(TorchDispatchMode):
                 tensor.data = OnDevice(host)
             return tensor
 
-        return tree_map_only(torch.Tensor, placed, result) if stays else result
+        return mapped(torch.Tensor, placed, result) if stays else result
 
 
 CARD = Card()
+
+
+@cache
+def _composite_key(operation):
+    """The dispatch key of the kernel that makes an operation of others, if it has one."""
+    keys = torch._C.DispatchKey
+    key = (
+        keys.CompositeExplicitAutograd if operation.namespace == "torchid" else keys.CompositeImplicitAutograd
+    )
+    return key if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key) else None
 
 
 def _alias(tensor):
@@ -231,7 +254,7 @@ def _compute(operation, name, args, kwargs):
         axis = 0 if name == "index_add" else dim
         order = torch.from_numpy(np.random.default_rng().permutation(index.shape[axis]))
         args = (into, dim, index.index_select(axis, order), source.index_select(dim, order), *rest)
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
         return operation(*args, **kwargs)
 
 
@@ -274,9 +297,9 @@ class Graph:
         tape, self.has_run = () if self.has_run else self.tape, False
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
             for operation, name, args, kwargs, recorded in tape:
-                results = tree_leaves(_compute(operation, name, args, kwargs))
-                for old, new in zip(tree_leaves(recorded), results, strict=True):
-                    if old is not None and old.data_ptr() != new.data_ptr():
+                results = leaves(_compute(operation, name, args, kwargs))
+                for old, new in zip(leaves(recorded), results, strict=True):
+                    if old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
 
@@ -309,8 +332,8 @@ def _as_nccl(collective):
     """A gloo collective that takes only what NCCL would, and the same on every rank."""
 
     def checked(*operands, group):
-        operands = tree_map_only(torch.Tensor, _communicated, operands)
-        mine = [collective.__name__, *((x.dtype, x.shape) for x in tree_leaves(operands))]
+        operands = mapped(torch.Tensor, _communicated, operands)
+        mine = [collective.__name__, *((x.dtype, x.shape) for x in leaves(operands))]
         if any(theirs != mine for theirs in gather_objects(mine, group)):
             raise RuntimeError(f"The ranks disagree on {mine}")
         return collective(*operands, group=group)

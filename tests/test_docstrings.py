@@ -25,7 +25,11 @@ def parameters(function):
 
 def methods(kind):
     """The public methods that torchid defines. scikit-learn writes the ``set_*_request`` ones."""
-    found = inspect.getmembers(kind, inspect.isroutine) if inspect.isclass(kind) else []
+    found = (
+        inspect.getmembers(kind, lambda x: inspect.isroutine(x) and callable(x))
+        if inspect.isclass(kind)
+        else []
+    )
     return [
         method
         for name, method in found

@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import torch
+from packaging.version import parse as parse_version
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
@@ -30,6 +32,8 @@ FITS_OF_REAL_NUMBERS = """
 EXPECTED_FAILURES = {
     "BID": {f"check_{name}": "the check can't supply bits" for name in FITS_OF_REAL_NUMBERS.split()},
 }
+if parse_version(sklearn.__version__) >= parse_version("1.10"):
+    EXPECTED_FAILURES["Lattice"] = {"check_positive_only_tag_during_fit": "the check supplies fractions"}
 
 
 def answer(fitted):

@@ -5,13 +5,13 @@ The user's script creates the group; nothing here starts or ends one.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Group: TypeAlias = Any
+type Group = Any
 """A ``torch.distributed.ProcessGroup``, or ``None`` for a single process."""
 
 

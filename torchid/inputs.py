@@ -4,7 +4,7 @@ import math
 import numbers
 import warnings
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -16,9 +16,9 @@ from torchid.memory import check_memory, chunks
 from torchid.readback import check_on_host, read
 from torchid.sparse import SparseRows, stored_values
 
-ArrayLike: TypeAlias = Any
+type ArrayLike = Any
 """A NumPy array, tensor, data frame, SciPy sparse matrix or nested list."""
-Device: TypeAlias = str | torch.device | None
+type Device = str | torch.device | None
 
 _HOST = torch.device("cpu")
 # On more rows than this, no work starts before they have been checked.

@@ -1,12 +1,10 @@
 """Random draws from private generators; the global seeds are never read or advanced."""
 
-from typing import TypeAlias
-
 import numpy as np
 import torch
 from torch import Tensor
 
-Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | torch.Generator | None
+type Seed = int | np.random.RandomState | np.random.Generator | torch.Generator | None
 
 _TRIES = 24
 

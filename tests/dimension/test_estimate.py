@@ -309,7 +309,7 @@ def test_sparse_rows_stay_sparse(estimate):
     result, dense = estimate(X), estimate(G)
     assert result.dimension == 5
     np.testing.assert_allclose(result.scales.dimensions, dense.scales.dimensions)
-    uneven = sparse.block_diag([G[:150, :1] + 9, G[:150]], "csr")
+    uneven = sparse.block_diag([sparse.csr_array(G[:150, :1] + 9), G[:150]], "csr")
     assert estimate(uneven).dimension == pytest.approx(estimate(uneven.toarray()).dimension, rel=0.01)
 
 

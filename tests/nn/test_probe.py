@@ -279,6 +279,7 @@ def test_torchs_encoder_on_its_nested_path(clouds):
     torch.testing.assert_close(clouds[1], torch.cat(expected))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused_and_left_in_training_mode(clouds):
     scripted, X = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Tanh())), flat(100, 3)

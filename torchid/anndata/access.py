@@ -19,16 +19,14 @@ def target(adata: Any, copy: bool) -> Any:
     """The object to write to. A copy of a backed one is held in memory."""
     if copy and not _has_x(adata):
         # `to_memory` fails on a backed file without an X.
-        slots = {
-            name: dict(getattr(adata, name)) for name in ("uns", "obsm", "varm", "obsp", "varp", "layers")
-        }
-        return type(adata)(obs=adata.obs, var=adata.var, **slots).copy()
+        slots = {name: dict(getattr(adata, name)) for name in ("uns", "obsm", "varm", "obsp", "varp")}
+        return type(adata)(obs=adata.obs, var=adata.var, layers=_layers(adata), **slots).copy()
     return adata.to_memory(copy=True) if copy else adata
 
 
 def matrix(adata: Any, name: str) -> Any:
     """``X``, or an entry of ``obsm`` or ``layers``, as an array or a sparse matrix in memory."""
-    check_choice(name, "use_rep", [*["X"] * _has_x(adata), *adata.obsm, *adata.layers])
+    check_choice(name, "use_rep", [*["X"] * _has_x(adata), *adata.obsm, *_layers(adata)])
     # Slicing reads a matrix that is backed by a file.
     values = adata.X[:] if name == "X" else ChainMap(adata.obsm, adata.layers)[name]
     return values if scipy.sparse.issparse(values) else as_tensor(values, name).detach().cpu().numpy()
@@ -41,11 +39,16 @@ def _has_x(adata: Any) -> bool:
         return False
 
 
+def _layers(adata: Any) -> dict[str, Any]:
+    """Without None, under which anndata lists ``X`` among the layers."""
+    return {name: adata.layers[name] for name in adata.layers if name is not None}
+
+
 def main_matrix(adata: Any) -> str:
     """The name of ``X``, or without it of the widest layer or entry of ``obsm``."""
     if _has_x(adata):
         return "X"
-    others = {**adata.layers, **adata.obsm}
+    others = {**_layers(adata), **adata.obsm}
     if not others:
         raise ValueError("adata has no X, and nothing in layers or obsm.")
     return max(others, key=lambda name: others[name].shape[-1])

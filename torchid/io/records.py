@@ -97,7 +97,7 @@ def from_records(frame: pd.DataFrame, options: ReadOptions) -> Table:
     if frame.empty:
         raise ValueError("The file is empty.")
     cells = frame.set_axis(distinct_names(frame.columns), axis=1)
-    firsts = {name: column.dropna().iloc[:1].tolist() for name, column in cells.select_dtypes(object).items()}
+    firsts = {name: x.dropna().iloc[:1].tolist() for name, x in cells.items() if x.dtype == object}
     nested = {
         str(name): x[0] for name, x in firsts.items() if x and isinstance(x[0], np.ndarray | list | dict)
     }

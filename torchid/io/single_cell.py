@@ -1,5 +1,6 @@
 """Cells by genes: Cell Ranger's folders and HDF5 files, and AnnData. Other HDF5 and Matrix Market too."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def read_matrix_market(path: Path, options: ReadOptions) -> Table:
         file = next((file for name in names if (file := path.with_name(name)).exists()), None)
         return file and pd.read_csv(file, sep="\t", header=None, dtype=str, keep_default_na=False)
 
-    matrix, barcodes, features = mmread(path), beside("barcodes"), beside("features", "genes")
+    matrix, barcodes, features = mmread(path, spmatrix=False), beside("barcodes"), beside("features", "genes")
     if barcodes is None and features is None:
         return from_array(matrix, None, pd.DataFrame(), options)
     if barcodes is None or features is None:
@@ -88,9 +89,10 @@ def _from_10x(matrix: Any, barcodes: Any, features: Any, kinds: Any, options: Re
 
 
 def _read_anndata(path: Path, options: ReadOptions) -> Table:
+    import anndata
     import h5py
-    from anndata.io import read_elem
 
+    read_elem: Callable[[Any], Any] = anndata.io.read_elem
     with h5py.File(path) as file:
         places = {"X": "X"} if "X" in file and file["X"].attrs.get("encoding-type") != "null" else {}
         places |= {name: f"{group}/{name}" for group in ("layers", "obsm") for name in file.get(group, ())}

@@ -1,7 +1,6 @@
 """The named, bounded features of a cloud's curve and spectra that the posterior weighs."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 from scipy.special import expit
@@ -9,7 +8,7 @@ from scipy.special import expit
 from torchid.dimension.auto.curve import Curve
 from torchid.dimension.auto.spectra import Spectra, gaussian_ratio
 
-Features: TypeAlias = dict[str, np.ndarray]
+type Features = dict[str, np.ndarray]
 
 _AROUND = np.array([-5, -4, -3, -2, 2, 3, 4, 5])
 # Neighbourhoods differ by under 0.12 on evenly sampled manifolds, and by over 0.2 in activations and cells.

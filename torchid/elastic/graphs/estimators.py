@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ from torchid.memory import check_memory
 from torchid.numerics import PrincipalComponents
 from torchid.progress import progress_bar
 
-Found: TypeAlias = tuple[Start, list[dict[str, Any]], float]
+type Found = tuple[Start, list[dict[str, Any]], float]
 """A graph in the cloud's frame, its history, and the trimming radius."""
 
 _SEARCH_NODES, _AUTO_NODES = 30, 60

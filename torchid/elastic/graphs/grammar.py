@@ -6,7 +6,6 @@ An operation is any callable that takes a `Graph` and returns `Rewrites`; a gram
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -123,7 +122,7 @@ class Rewrites:
             raise ValueError("A merge must cut the edge (0, 1), and can't also add a node.")
 
 
-Operation: TypeAlias = Callable[[Graph], Rewrites]
+type Operation = Callable[[Graph], Rewrites]
 
 
 @dataclass(frozen=True)

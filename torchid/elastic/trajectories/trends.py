@@ -187,7 +187,7 @@ class _Smoother:
 
     def __call__(self, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
         """The ``(bins, features)`` trends, and the shares of the variances that they explain."""
-        n_rows, freedom = self.sizes.sum(), self.shrinkage.sum(1, keepdims=True)
+        n_rows, freedom = int(self.sizes.sum()), self.shrinkage.sum(1, keepdims=True)
         mean, total = sums.powers[0].sum(0) / n_rows, sums.squares(n_rows)
         scores = self.basis.T @ (sums.powers[0] - self.sizes[:, None] * mean)
         left = (1 - self.shrinkage * (2 - self.shrinkage) @ scores**2 / total).clip(1e-12)

@@ -4,13 +4,12 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-Selector: TypeAlias = str | re.Pattern[str] | type | nn.Module
+type Selector = str | re.Pattern[str] | type | nn.Module
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # These only look up, rescale or reshape.

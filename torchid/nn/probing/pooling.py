@@ -1,7 +1,7 @@
 """From a module's output to the points of a cloud."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_sequence, unpack_sequence
 
 from torchid.inputs import check_choice, float_type
 
-Pooling: TypeAlias = str | Callable[..., Tensor]
+type Pooling = str | Callable[..., Tensor]
 POOLINGS = ("auto", "mean", "first", "last", "flatten", "tokens", "sequence")
 
 
