@@ -61,8 +61,12 @@ class Diagnosis:
 
     @property
     def sure_of_filled_span(self) -> bool:
-        """Whether continuous data are surely given as many dimensions as the whole cloud has directions."""
-        if self.spectra is None or self.curve.tied or not 1 < self.interval[0] == self.interval[1]:
+        """Whether one continuous piece is surely given as many dimensions as it has directions.
+
+        A quadric passes through any few levels or clusters, so it would say nothing of those.
+        """
+        apart = self.curve.tied or self.curve.crossing.any()
+        if self.spectra is None or apart or not 1 < self.interval[0] == self.interval[1]:
             return False
         return self.dimension >= self.spectra.span or self.spectra.gaps[-1, int(self.dimension)] > _CLIFF
 
