@@ -13,8 +13,10 @@ test: .venv/installed
 test-simulated: .venv/installed
 	$(PYTEST) --device simulated -m "not slow"
 
+# On this Python, torch 2.9 has no torch.compile.
 test-oldest: .venv-oldest/installed
-	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API"
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) -W ignore::DeprecationWarning -W "ignore:Please use the new API" \
+		-k "not compiles_to_one_graph and not a_compiled_model"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import torchid
 from torchid import dimension
 from torchid.dimension import intervals, ratios
 from torchid.dimension.estimators import binary, danco, graphs, lattice
+from torchid.numerics import quantile
 
 
 def poisson_distances(shape, d, device):
@@ -46,7 +47,7 @@ FUNCTIONS = [
     ratios.line_fit,
     lambda x, mask=None: ratios.pooled_dimension(x, 3, mask),
     lambda x, mask=None: ratios.gride(x, 2, 5, mask),
-    lambda x, mask=None: ratios.masked_quantile(x, 0.3, mask),
+    lambda x, mask=None: quantile(x, mask, 0.3, interpolate=True)[..., 0],
 ]
 
 
@@ -57,6 +58,19 @@ def test_masks_gradients_and_no_host_reads(function, device):
     torch.testing.assert_close(function(x, mask), torch.stack([function(x[0]), function(x[1, :7])]))
     assert torch.autograd.gradcheck(lambda x: function(x, mask), x, nondet_tol=1e-12)
     assert function(x.to("meta"), mask.to("meta")).shape == (2,)
+
+
+@pytest.mark.parametrize("method", ["lower", "linear"])
+def test_quantiles_equal_numpys(method, device):
+    values = np.random.default_rng(0).normal(size=(3, 50))
+    among = np.arange(50) < np.array([[50], [17], [0]])
+    found = quantile(*(torch.tensor(x, device=device) for x in (values, among)), 0.9, method == "linear")
+    expected = [
+        np.quantile(values[0], 0.9, method=method),
+        np.quantile(values[1, :17], 0.9, method=method),
+        np.nan,
+    ]
+    np.testing.assert_allclose(found.cpu()[:, 0], expected)
 
 
 @pytest.mark.parametrize("discard", [0.02, 0.1, 0.5])

@@ -81,14 +81,6 @@ def masked_mean(values: Tensor, mask: Tensor | None = None, group: Group = None)
     return masked_sum(values, mask, group) / masked_count(values, mask, group)
 
 
-def masked_quantile(values: Tensor, q: float, mask: Tensor | None = None) -> Tensor:
-    """The interpolated ``q`` quantile over the points that count: ``(..., points) -> (...)``."""
-    position = (q * (masked_count(values, mask) - 1))[..., None]
-    ordered = (values if mask is None else values.where(mask, torch.inf)).sort(-1).values
-    below, above = ordered.gather(-1, position.long()), ordered.gather(-1, position.ceil().long())
-    return below.lerp(above, position.frac()).squeeze(-1)
-
-
 def pooled_dimension(
     statistic: Tensor, n_ratios: int, mask: Tensor | None = None, group: Group = None
 ) -> Tensor:

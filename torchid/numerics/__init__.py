@@ -12,7 +12,15 @@ from torchid.numerics.pca import (
     smaller_gram,
     sparse_gram,
 )
-from torchid.numerics.tensors import as_words, flagged_rows, full_float32, median, take_rows, tree_roots
+from torchid.numerics.tensors import (
+    as_words,
+    flagged_rows,
+    full_float32,
+    median,
+    quantile,
+    take_rows,
+    tree_roots,
+)
 
 __all__ = [
     "BULK_SHARE",
@@ -29,6 +37,7 @@ __all__ = [
     "leading_axes",
     "median",
     "outlier_radius",
+    "quantile",
     "smaller_gram",
     "sparse_gram",
     "take_rows",

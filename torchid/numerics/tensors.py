@@ -31,6 +31,18 @@ def median(values: Tensor, dim: int) -> Tensor:
     return values.kthvalue((values.shape[dim] + 1) // 2, dim, keepdim=True).values
 
 
+def quantile(values: Tensor, among: Tensor | None, q: float, interpolate: bool = False) -> Tensor:
+    """``(..., 1)`` quantiles of the marked ``(..., rows)`` that are not NaN, in float64; NaN without any.
+
+    Unless interpolated, each is the value at or below its place. Torch's own refuses over 2^24 rows.
+    """
+    values = values.double() if among is None else values.double().where(among, torch.nan)
+    place = q * ((~values.isnan()).sum(-1, keepdim=True, dtype=torch.float64) - 1).clamp_min(0)
+    ordered = values.sort(-1).values
+    below = ordered.gather(-1, place.long())
+    return below.lerp(ordered.gather(-1, place.ceil().long()), place.frac()) if interpolate else below
+
+
 def tree_roots(parents: Tensor) -> Tensor:
     """Each node's root in a forest of ``(..., nodes)`` parents, in which a root is its own parent."""
     while not torch.equal(ancestors := parents.gather(-1, parents), parents):

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from torchid.dimension.base import NeighborEstimator, ranks
-from torchid.dimension.ratios import masked_quantile
 from torchid.dimension.ties import check_ties
 from torchid.distributed import Group
 from torchid.inputs import check_count
 from torchid.memory import budget, chunks
 from torchid.neighbors import Cloud, Neighborhood
-from torchid.numerics import flagged_rows, take_rows
+from torchid.numerics import flagged_rows, quantile, take_rows
 
 _WIDENING = 4
 # Finding one more neighbour costs about as much as measuring this many pairs.
@@ -117,7 +116,7 @@ class CorrInt(NeighborEstimator):
             neighborhood.valid.view(batch.numel(), -1),
             neighborhood.distances.view(batch.numel(), -1, self.k2),
         )
-        radii = masked_quantile(lengths[..., [self.k1 - 1, -1]].mT, 0.5, valid[:, None])
+        radii = quantile(lengths[..., [self.k1 - 1, -1]].mT, valid[:, None], 0.5, interpolate=True)[..., 0]
         counts = count_pairs(cloud, rows, lengths, valid, radii)
         slope = counts.to(radii).log().diff() / radii.log().diff()
         return {"dimension_": slope.view(batch), "radii_": radii.view(*batch, 2)}

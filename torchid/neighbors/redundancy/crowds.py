@@ -5,7 +5,8 @@ from torch import Tensor
 
 from torchid.neighbors.redundancy.identical import COPY_GAP
 from torchid.neighbors.redundancy.lists import NeighborLists
-from torchid.neighbors.redundancy.repeats import MOST_REPEATS, quantile
+from torchid.neighbors.redundancy.repeats import MOST_REPEATS
+from torchid.numerics import quantile
 
 _LARGEST = 1024
 # The ranks that show a group's own dimension. Noise in more features than this reads no higher.

@@ -8,8 +8,7 @@ from scipy.sparse import csgraph, csr_matrix
 from torch import Tensor
 
 from torchid.neighbors.redundancy.lists import NeighborLists
-from torchid.neighbors.redundancy.repeats import quantile
-from torchid.numerics import flagged_rows
+from torchid.numerics import flagged_rows, quantile
 
 # A recording with fewer independent rows than this is read as the curve that it traces.
 _FEWEST_ROWS = 128

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from torchid.memory import chunks
 from torchid.neighbors.redundancy.identical import COPY_GAP
+from torchid.numerics import quantile
 
 MOST_REPEATS = 11
 """Of one row. A larger group can show a dimension of its own, and may be a cluster."""
@@ -40,11 +41,6 @@ _FEWEST_GROUPS = 16
 _TYPICAL = 0.1
 # The most by which the radii of groups at one noise level differ.
 _WIDER = 4
-
-
-def quantile(values: Tensor, among: Tensor, q: float) -> Tensor:
-    """``(batch, 1)`` quantiles of the marked ``(batch, rows)`` values; NaN where there are none."""
-    return values.double().where(among, math.nan).nanquantile(q, 1, keepdim=True, interpolation="lower")
 
 
 def gaps(lengths: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
