@@ -77,7 +77,9 @@ class Rows:
     def checked_sums(self, nodes: Tensor, radius: float) -> Tensor:
         """`sums` in the coarser precision, unless they show that it did not do."""
         sums = self.sums(nodes, radius, dtype := self.precision(len(nodes), math.inf))
-        return sums if dtype in (torch.float64, self.precision_for(nodes, sums)) else self.sums(nodes, radius)
+        did = dtype in (torch.float64, self.precision_for(nodes, sums))
+        # Ranks on different devices may differ in that, but must all sum again or not at all.
+        return sums if all(gather_objects(did, self.group)) else self.sums(nodes, radius)
 
 
 class ScaledData(Rows):

@@ -116,10 +116,8 @@ def _products(points: Tensor, k: int, space: Space, backend: str, work: float) -
         return [tiles(torch.float32, faiss_scan), tiles(torch.float64)]
     finer = [tiles(torch.float32), tiles(torch.float64)]
     if not points.is_cpu:
-        return [
-            tiles(torch.float16, card_scan(points.device) if work > _COMPILED_JOB else torch_scan),
-            *finer,
-        ]
+        scan = card_scan(points.device) if work > _COMPILED_JOB else torch_scan
+        return [tiles(torch.float16, scan), *finer]
     halved = work > _SMALL_JOB and has_bfloat16()
     if space.is_flat and _plain_product_is_faster(points, k, work, halved):
         return [Backend("gram", Gram, lambda k: k // 16 + 1 + points.shape[2] // 1000), finer[-1]]

@@ -27,10 +27,8 @@ class Frame:
         """A frame centred on the points, in which they and the queries fit."""
         low, high = points.amin(1, keepdim=True), points.amax(1, keepdim=True)
         if queries is not points:
-            low, high = (
-                low.minimum(queries.amin(1, keepdim=True)),
-                high.maximum(queries.amax(1, keepdim=True)),
-            )
+            low = low.minimum(queries.amin(1, keepdim=True))
+            high = high.maximum(queries.amax(1, keepdim=True))
         # A median, because a far outlier would drag a mean, and with it every point's precision, away.
         step = max(1, points.shape[1] // _CENTRE_SAMPLE, min(points.shape[1] // 5, 64))
         sample = points[:, ::step]
@@ -92,10 +90,8 @@ class Rounded:
     def sum_error(self) -> float:
         """A product of x and y is off by at most ``sum_error * (|x| + |y|)^2`` before it is stored."""
         # Twice the textbook bound: it also covers the norms' own sums, and tensor cores, which truncate.
-        sums = (
-            (self.table.shape[-1] + 4) * torch.finfo(self.norms.dtype).eps * (1 if self.table.is_cpu else 1.5)
-        )
-        return sums + torch.finfo(self.table.dtype).eps ** 2 / 4
+        n_roundings = (self.table.shape[-1] + 4) * (1 if self.table.is_cpu else 1.5)
+        return n_roundings * torch.finfo(self.norms.dtype).eps + torch.finfo(self.table.dtype).eps ** 2 / 4
 
     @property
     def store_error(self) -> float:

@@ -55,10 +55,8 @@ class Tiles(Proposer):
         """Prune if a trial on a few cells shows that it pays; else compare all pairs."""
         (n_clouds, n_points, _), n_queries = scanner.points.norms.shape, scanner.queries.norms.shape[1]
         # Refining also copies each query.
-        row_bytes, device = (
-            n_clouds * (8 * count + scanner.points.n_features // 2),
-            scanner.points.table.device,
-        )
+        row_bytes = n_clouds * (8 * count + scanner.points.n_features // 2)
+        device = scanner.points.table.device
         if n_clouds == 1 and (n_cells := cell_count(n_points, n_queries, needed, device)):
             pruner = Pruner(scanner, n_cells, needed, drift)
             if pruner.share() < WORTH_PRUNING:
