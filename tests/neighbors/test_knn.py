@@ -164,8 +164,8 @@ def test_float64_lengths_that_differ_in_their_last_bits_keep_their_order(device)
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_faiss_is_not_used_unasked_where_it_can_crash(platform, monkeypatch):
-    monkeypatch.setattr(differences.sys, "platform", platform)
-    assert not differences.faiss_is_safe.__wrapped__()
+    monkeypatch.setattr(faiss_loading.sys, "platform", platform)
+    assert not faiss_loading.faiss_is_safe.__wrapped__()
 
 
 def test_knots_of_near_copies_need_no_pass_over_all_pairs(device, monkeypatch):

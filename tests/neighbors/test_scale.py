@@ -130,6 +130,19 @@ def test_a_small_search_is_proposed_and_certified_without_reading_the_device(mas
     assert [(x.device.type, x.shape[2:]) for x in settled] == [("meta", (3,)), ("meta", (3,)), ("meta", ())]
 
 
+def test_a_search_leaves_scikit_learns_own_threads_alone():
+    script = """
+import numpy, torchid
+X = numpy.random.rand(1500, 100).astype("float32")
+torchid.knn(X, 2)
+from sklearn.neighbors import NearestNeighbors
+NearestNeighbors().fit(X).kneighbors()
+"""
+    env = {**os.environ, "OMP_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True, text=True)
+    assert "OpenBLAS" not in done.stdout + done.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="FAISS is used unasked on Linux alone")
 def test_a_forked_worker_can_search_when_faiss_was_imported_first():
     pytest.importorskip("faiss")

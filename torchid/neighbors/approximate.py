@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchid.neighbors.backends.rounding import Frame
 from torchid.neighbors.cloud import Cloud
+from torchid.neighbors.faiss_loading import load_faiss
 from torchid.neighbors.select import keep_nearest
 
 _LINKS = 24
@@ -27,12 +28,10 @@ def approximate(cloud: Cloud, queries: Tensor | None, k: int) -> tuple[Tensor, T
         raise ValueError(
             "exact=False takes one unmasked cloud in one CPU process, with euclidean or cosine distance."
         )
-    import faiss
-
     points = space.prepare(cloud.points, cloud.device)
     asking = points if queries is None else space.prepare(queries.detach(), cloud.device)
     frame = Frame.around(points, asking, None)
-    graph = faiss.IndexHNSWFlat(points.shape[-1], _LINKS)
+    graph = load_faiss().IndexHNSWFlat(points.shape[-1], _LINKS)
     graph.add(frame.place(points)[0].numpy())
 
     def find(rows: Tensor) -> tuple[Tensor, Tensor]:

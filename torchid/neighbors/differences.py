@@ -5,14 +5,13 @@ targets. A length depends on its two rows alone, so chunks, shards and back ends
 """
 
 import functools
-import importlib
-import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchid.memory import chunks
+from torchid.neighbors.faiss_loading import faiss_is_safe, load_faiss
 
 # The error of a float32 sum grows with the number of its terms, so long rows are summed in runs.
 _RUN, _SHORTEST_RUN = 512, 64
@@ -20,21 +19,6 @@ _RUN, _SHORTEST_RUN = 512, 64
 _LEAST, _MOST = 1e-14, 1e18
 
 Norm = Callable[[Tensor], Tensor]
-
-
-@functools.cache
-def faiss_is_safe() -> bool:
-    """Whether FAISS may be used unasked.
-
-    On macOS and Windows its wheel and torch's can load two OpenMP runtimes, which ends the process.
-    """
-    if sys.platform != "linux":
-        return False
-    try:
-        importlib.import_module("faiss")
-    except ImportError:
-        return False
-    return True
 
 
 def gathered(norm: Norm, starts: Tensor, targets: Tensor, ends: Tensor) -> Tensor:
@@ -77,15 +61,13 @@ def _even_run(n_features: int) -> int | None:
 
 def _fused(starts: Tensor, targets: Tensor, ends: Tensor, run: int) -> Tensor:
     """FAISS reads each pair once and stores no differences, which is five to ten times faster."""
-    import faiss
-
-    n_runs = targets.shape[1] // run
+    faiss, n_runs = load_faiss(), targets.shape[1] // run
     if n_runs > 1:
         ends = torch.arange(n_runs, device="cpu")[:, None].add(ends[:, None], alpha=n_runs)
     squares = starts.new_empty(ends.shape)
     # The list keeps the arrays alive while FAISS holds their addresses.
     arrays = [values.contiguous().numpy() for values in (squares, starts, targets, ends)]
-    kernel = faiss.fvec_L2sqr_by_idx  # type: ignore[attr-defined]
+    kernel = faiss.fvec_L2sqr_by_idx
     # Imported before torch, FAISS has threads of its own, which would hang a forked DataLoader worker.
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(torch.get_num_threads())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchid.memory import budget
 from torchid.neighbors.backends.rounding import Products, Rounded
+from torchid.neighbors.faiss_loading import load_faiss
 from torchid.neighbors.select import COLUMN_MULTIPLE, smallest
 
 Scan = Callable[[Tensor, Tensor, int, Products], tuple[Tensor, Tensor]]
@@ -27,8 +28,7 @@ def torch_scan(queries: Tensor, points: Tensor, count: int, product: Products) -
 
 def faiss_scan(queries: Tensor, points: Tensor, count: int, product: Products) -> tuple[Tensor, Tensor]:
     """A `Scan` of one float32 cloud by FAISS's flat search."""
-    import faiss
-
+    faiss = load_faiss()
     found = faiss.knn((-queries[0]).numpy(), points[0].numpy(), count, faiss.METRIC_INNER_PRODUCT)
     scores, columns = (torch.from_numpy(part)[None] for part in found)
     # FAISS marks a missing hit by -1, and gives it the worst finite score.
