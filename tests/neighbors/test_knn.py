@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchid
 from tests.neighbors.truth import all_distances, array, assert_exact, curved, gaussian, rotated
-from torchid.neighbors import Cloud, Space, differences
+from torchid.neighbors import Cloud, Space, differences, faiss_loading
 from torchid.neighbors.backends import cells, chain as backends, pruning, tiles
 
 G, W = gaussian(), rotated(n_features=96)
