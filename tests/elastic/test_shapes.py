@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
 from scipy.stats import spearmanr
-from sklearn.datasets import load_diabetes, load_digits, load_wine
+from sklearn.datasets import load_diabetes, load_digits, load_wine, make_swiss_roll
 
 import torchid
 from benchmarks.trajectory_shapes import simulate
@@ -90,6 +90,12 @@ def test_a_graph_that_leaves_much_of_a_table_unexplained_is_no_trajectory(load):
     X = load().data
     for rows in (X, X[np.random.default_rng(0).random(len(X)) > 0.1]):
         assert PrincipalGraph().fit(rows).shape_ == "none"
+
+
+@pytest.mark.slow
+def test_a_rolled_sheet_has_no_loop():
+    shapes = {PrincipalGraph().fit(make_swiss_roll(2000, random_state=seed)[0]).shape_ for seed in range(3)}
+    assert shapes <= {"none", "line"}
 
 
 def test_clusters_in_no_order_are_no_trajectory():

@@ -21,7 +21,7 @@ _LEAD, _MAX_SUBSAMPLES = 4, 21
 _MIN_CELLS = 13
 # Another outline has an inner branch if it runs along it for a length within this ratio.
 _SAME_LENGTH = 2.0
-# An end stays if most subsamples have it.
+# An end stays if most subsamples have it, and so do the numbers of pieces and loops.
 _MIN_SUPPORT = 0.5
 _PROBES = 100
 
@@ -111,7 +111,9 @@ def _poll(cells: DenoisedCells) -> tuple[list[Finding], list[Finding]]:
 def vote(cells: DenoisedCells) -> tuple[Outline | None, np.ndarray]:
     """The most typical outline, or ``None`` if the cells form no trajectory, and each edge's support."""
     findings, typical = _poll(cells)
-    if typical[0].counts == NO_SHAPE:
+    # Where most subsamples have other pieces or loops, as on a sheet, the median is a chance one.
+    agreeing = np.mean([found.counts[:2] == typical[0].counts[:2] for found in findings])
+    if typical[0].counts == NO_SHAPE or agreeing < _MIN_SUPPORT:
         return None, np.zeros(1)
 
     def support(outline: Outline) -> np.ndarray:
