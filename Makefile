@@ -11,7 +11,7 @@ test: .venv/installed
 	$(PYTEST)
 
 test-simulated: .venv/installed
-	$(PYTEST) --device simulated -m "not slow"
+	$(PYTEST) --device simulated -m "not slow" $(TESTS)
 
 # On this Python, torch 2.9 has no torch.compile.
 test-oldest: .venv-oldest/installed
